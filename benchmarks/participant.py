@@ -24,7 +24,7 @@ import numpy as np
 from nibabel import gifti
 
 from mssmplus_app.dataset import formats
-from mssmplus_app.dataset.freesurfer import Reconstruction
+from mssmplus_app.dataset.freesurfer import HEMISPHERES, Reconstruction
 from mssmplus_app.dataset.native import NativeHemisphere
 from mssmplus_app.features import GRAY_FRACTIONS, WHITE_DEPTHS_MM
 from mssmplus_app.surface.mesh import Mesh
@@ -66,7 +66,7 @@ def prepare_workbench(subjects: Path, folder: Path) -> list[str]:
     recon, commands = Reconstruction(subjects / "sub-ecog"), []
     volume = Volume(*formats.read_volume(recon.volume))
     nib.Nifti1Image(volume.voxels, volume.voxel_to_mm).to_filename(folder / "orig.nii")
-    for hemi, prefix in formats.HEMISPHERES.items():
+    for hemi, prefix in HEMISPHERES.items():
         side = NativeHemisphere(recon, hemi)
         depths = [*np.outer(GRAY_FRACTIONS, side.thickness), *np.negative(WHITE_DEPTHS_MM)]
         for number, depth in enumerate(depths):

@@ -1,3 +1,3 @@
 """MSSM+: multiscale structural mapping of the cortex, as a BIDS-App."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

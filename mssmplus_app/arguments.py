@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 from mssmplus_app import __version__
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.features import FAMILIES, FeatureSet
-from mssmplus_app.settings import ANALYSES, DEFAULT_COVARIATES, DEFAULT_MODELS, MODELS, SPACES, Settings
+from mssmplus_app.models.catalogue import MODELS
+from mssmplus_app.settings import ANALYSES, DEFAULT_COVARIATES, DEFAULT_MODELS, SPACES, Settings
 
 LEVELS = {"participant": "participant", "subject": "participant", "group": "group", "dataset": "group"}
 
@@ -42,6 +43,10 @@ def parse(arguments: Sequence[str] | None = None) -> Settings:
         given["column"] = {name.lower(): column for name, column in given["column"]}
     if "groups" in given:
         given["groups"] = tuple(given["groups"])
+    elif "model" in given:
+        from mssmplus_app.dataset.model_card import describe_model  # with pandas, which --help need not wait for
+
+        given["groups"] = tuple(describe_model(given["model"])["Card"]["Population"]["Groups"])
     if [name.lower() for name in given.get("covariates", [])] == ["none"]:
         given["covariates"] = ()
     given |= {name: tuple(dict.fromkeys(value)) for name, value in given.items() if isinstance(value, list)}
@@ -144,7 +149,8 @@ def _participant_options(add: Add) -> None:
 
 
 def _cohort_options(add: Add) -> None:
-    add("--groups", "values of diagnosis, each one or a comma list", nargs=2, metavar=("CASE", "CONTROL"))
+    add("--groups", "values of diagnosis, each one or a comma list; with --model, those that it was trained on unless "
+        "others are given", nargs=2, metavar=("CASE", "CONTROL"))
     add("--exclude", "people or scans to leave out: a list, or an earlier cohort.tsv", type=existing_file,
         metavar="FILE")
     add("--min-age", "youngest age analysed", type=number(float, 0, 130), metavar="YEARS")

@@ -20,6 +20,10 @@ def run(settings: Settings) -> Exit:
         from mssmplus_app.workflows.participant import run_participant_level
 
         return run_participant_level(settings)
+    if settings.model:
+        from mssmplus_app.workflows.external import apply_model
+
+        return apply_model(settings)
     from mssmplus_app.workflows.group import run_group_level
 
     return run_group_level(settings)

@@ -1,4 +1,4 @@
-"""The six feature families and the named sets of them."""
+"""The feature families and the named sets of them: the one list of each."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,23 +14,34 @@ CONTRAST_MAPS = tuple(
 
 @dataclass(frozen=True)
 class Family:
-    """Maps that are measured, stored and selected together."""
+    """Maps that are measured, stored and selected together.
+
+    ``measure`` names a function of ``workflows/measures.py``, and ``files`` are all that it may read of a
+    reconstruction, without ``lh.`` or ``rh.``. By default the first is taken as it is, where a scan has it.
+    """
 
     title: str
     maps: tuple[str, ...]
     file_ending: str
+    files: tuple[str, ...]
+    measure: str = "stored"
     unit: str = ""
-    zero_is_missing: bool = True
+    is_signed: bool = False  # otherwise 0 and less count as missing
+    is_required: bool = False  # a reconstruction without its files is not usable
 
 
+# fmt: off
 FAMILIES = {
-    "gwc": Family("Gray/white contrast", CONTRAST_MAPS, "desc-gwc_morph"),
-    "thickness": Family("Thickness", ("thickness",), "thickness", "mm"),
-    "sulc": Family("Sulcal depth", ("sulc",), "sulc", zero_is_missing=False),
-    "curv": Family("Curvature", ("curv",), "curv", "1/mm", zero_is_missing=False),
-    "jacobian": Family("Jacobian", ("jacobian",), "desc-jacobian_morph"),
-    "lgi": Family("Local gyrification", ("lgi",), "desc-lgi_morph"),
+    "gwc": Family("Gray/white contrast", CONTRAST_MAPS, "desc-gwc_morph", ("orig.mgz", "white", "thickness"),
+                  "contrast", is_required=True),
+    "thickness": Family("Thickness", ("thickness",), "thickness", ("thickness",), unit="mm", is_required=True),
+    "sulc": Family("Sulcal depth", ("sulc",), "sulc", ("sulc",), is_signed=True, is_required=True),
+    "curv": Family("Curvature", ("curv",), "curv", ("curv",), unit="1/mm", is_signed=True, is_required=True),
+    "jacobian": Family("Jacobian", ("jacobian",), "desc-jacobian_morph", ("jacobian_white", "white.preaparc"),
+                       "jacobian"),
+    "lgi": Family("Local gyrification", ("lgi",), "desc-lgi_morph", ("pial_lgi", "pial"), "gyrification"),
 }
+# fmt: on
 NAMED_SETS = {"mssmplus": ("gwc", "thickness", "sulc", "curv"), "mssm": ("gwc", "thickness")}
 
 

@@ -8,7 +8,6 @@ from mssmplus_app.features import FeatureSet
 
 SPACES = {"fsaverage": 163842, "fsaverage6": 40962, "fsaverage5": 10242}  # vertices in a hemisphere
 ANALYSES = ("maps", "classify", "vendors", "sweep", "ablation")
-MODELS = ("sv-vit", "sv-vit-regional", "sit", "spiralnet", "splinecnn", "hgnn", "linear", "covariates")
 DEFAULT_MODELS = ("sv-vit", "linear", "covariates")
 DEFAULT_COVARIATES = ("age", "sex", "vendor")
 

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mssmplus_app.dataset.bids import find_scans, select, t1w_metadata
+from mssmplus_app.dataset.bids import find_scans, t1w_metadata
 from mssmplus_app.dataset.labels import in_order, parse_id
 from mssmplus_app.dataset.scan import Scan
+from mssmplus_app.dataset.selection import select
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.settings import Settings
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mssmplus_app.cohort.roles import select_cohort
 from mssmplus_app.dataset.bids import find_scans
-from mssmplus_app.dataset.cohort import select_cohort
 from mssmplus_app.dataset.files import write_table
 from mssmplus_app.dataset.labels import parse_id
 from mssmplus_app.dataset.selection import read_people

@@ -12,11 +12,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from mssmplus_app.arguments import parse
 from mssmplus_app.dataset import formats
 from mssmplus_app.dataset.files import read_json
+from mssmplus_app.dataset.freesurfer import HEMISPHERES
 from mssmplus_app.demo.cli import main
-from mssmplus_app.demo.dataset import PLANTED, write_dataset
+from mssmplus_app.demo.dataset import write_dataset
 from mssmplus_app.demo.simulation import Scenario
 from mssmplus_app.errors import Exit
 from mssmplus_app.surface.sampling import Volume, sample_profiles
+
+PLANTED = "derivatives/planted/hemi-{}_space-fsaverage5_desc-planted_morph.shape.gii"
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,7 @@ def demo(tmp_path_factory):
 def test_the_images_hold_the_simulated_contrast(demo, position):
     folder, simulation = demo
     side = simulation.template.hemispheres[position]
-    hemi, measured, simulated = formats.HEMISPHERES[side.hemi], [], []
+    hemi, measured, simulated = HEMISPHERES[side.hemi], [], []
     for person, label in enumerate(simulation.people.participant_id):
         recon = folder / "derivatives/freesurfer" / label
         image = nib.load(recon / "mri/orig.mgz")

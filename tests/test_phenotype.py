@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mssmplus_app.cohort.phenotype import describe
 from mssmplus_app.dataset.labels import parse_id
-from mssmplus_app.dataset.phenotype import describe
 from mssmplus_app.errors import InputError
 from mssmplus_app.settings import Settings
 

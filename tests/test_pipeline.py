@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.errors import InputError
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.models.catalogue import MODELS
 from mssmplus_app.models.config import Config
 from mssmplus_app.models.fold import Fold, Protocol
 from mssmplus_app.models.inputs import Method, fit_pls, from_vertices
@@ -17,7 +18,6 @@ from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline
 from mssmplus_app.models.recipe import PUBLISHED, Recipe
 from mssmplus_app.models.splits import cross_validation
-from mssmplus_app.settings import MODELS
 
 SET = FeatureSet.parse("thickness+sulc+curv")
 PROTOCOL = Protocol(("age", "sex", "vendor"), ("sex", "vendor"))

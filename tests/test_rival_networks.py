@@ -11,7 +11,8 @@ from scipy.interpolate import RegularGridInterpolator
 from scipy.spatial import ConvexHull
 from scipy.spatial.distance import pdist
 
-from mssmplus_app.models.networks import NETWORKS
+from mssmplus_app.models.catalogue import NETWORKS
+from mssmplus_app.models.networks import build_network
 from mssmplus_app.models.networks.hgnn import HypergraphConvolution
 from mssmplus_app.models.networks.mesh_encoder import SparseProduct, icosphere_of
 from mssmplus_app.models.networks.spiralnet import spirals
@@ -34,7 +35,7 @@ def ico2(template):
 
 def build(name, patches):
     torch.manual_seed(0)
-    return NETWORKS[name].build(patches, NETWORKS[name].recipe).eval()
+    return build_network(name, patches, NETWORKS[name].recipe).eval()
 
 
 def test_a_coarser_sphere_is_the_convex_hull_of_its_vertices(ico2):

@@ -16,9 +16,9 @@ from mssmplus_app import __version__
 from mssmplus_app.arguments import parse
 from mssmplus_app.environment import isolate
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.jobs.dispatch import run_jobs
+from mssmplus_app.jobs.job import Job
 from mssmplus_app.settings import Settings
-from mssmplus_app.workflows.dispatch import run_jobs
-from mssmplus_app.workflows.jobs import Job
 
 ROOT = Path(__file__).parents[1]
 DESCRIPTOR = ROOT / "deploy/mssmplus.json"

@@ -1,27 +1,30 @@
 """``--analyses classify``: cross-validated scores, their explanations, saved models and the external test."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.analyses.explanations import write_explanations
-from mssmplus_app.analyses.fits import Experiment
-from mssmplus_app.analyses.predictions import baseline_pairs, evaluate, prediction_table, score_in_batches
-from mssmplus_app.analyses.study import Study
 from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.model_card import describe_population
+from mssmplus_app.dataset.model_card import cohort_digest, describe_population
 from mssmplus_app.models.ensemble import Ensemble
-from mssmplus_app.models.evaluation import Evaluation
 from mssmplus_app.models.inputs import Method
 from mssmplus_app.models.saving import save_model
 from mssmplus_app.stats.design import effective_size
+from mssmplus_app.study.experiment import Experiment
+from mssmplus_app.study.explanations import write_explanations
+from mssmplus_app.study.plan import Needs, Plan
+from mssmplus_app.study.predictions import evaluate, prediction_table, score_in_batches, write_evaluation
+from mssmplus_app.study.study import Study
 
-AGE_BANDS = {"under 65": 0, "65 to 74": 65, "75 and over": 75}
+
+def needs(plan: Plan) -> Needs:
+    return Needs(plan.methods())
 
 
 def run(study: Study, folder: Path) -> None:
-    experiment, methods = Experiment.of(study), study.methods("classify")
+    experiment, methods = Experiment.of(study), study.methods()
     experiment.run(methods, "Training")
     predictions = experiment.predictions(methods)
     evaluation = experiment.evaluate(predictions)
@@ -33,6 +36,7 @@ def run(study: Study, folder: Path) -> None:
         "effective_size": effective_size(evaluation.overlap, evaluation.labels),
         "unharmonized": _unharmonized(experiment),
     }
+    _warn(study, study.facts["classify"])
     if study.settings.published:
         return
     held_out = []
@@ -48,18 +52,18 @@ def run(study: Study, folder: Path) -> None:
         write_evaluation(folder / "holdout", predictions, external, people)
 
 
-def write_evaluation(
-    folder: Path, predictions: pd.DataFrame, evaluation: Evaluation | None, people: pd.DataFrame
-) -> pd.DataFrame:
-    """Write the predictions and, where they can be evaluated, their scores. Returns the table of metrics."""
-    write_table(folder / "predictions.tsv", predictions)
-    if evaluation is None:
-        return pd.DataFrame()
-    ages = pd.cut(people["age"], [*AGE_BANDS.values(), np.inf], right=False, labels=list(AGE_BANDS))
-    write_table(folder / "subgroups.tsv", evaluation.subgroups(people[["sex", "vendor"]].assign(age=ages)))
-    write_table(folder / "differences.tsv", evaluation.differences(baseline_pairs(list(evaluation.probabilities))))
-    write_table(folder / "metrics.tsv", metrics := evaluation.table())
-    return metrics
+def _warn(study: Study, facts: dict[str, Any]) -> None:
+    cohort, settings = study.cohort, study.settings
+    if cohort.covariates and not settings.published and facts["weighted_folds"] < settings.folds:
+        study.warnings.append(
+            f"The groups barely overlap in {', '.join(cohort.covariates)} (effective sample size "
+            f"{facts['effective_size']:.0f} of {len(study.rows('analysis'))}), so training was not weighted in every "
+            "fold. Trust the balanced AUROC, not the plain one."
+        )
+    if small := facts["unharmonized"]:
+        study.warnings.append(
+            f"Too few training people to harmonise, in some or all folds: {cohort.batch} {', '.join(small)}."
+        )
 
 
 def _unharmonized(experiment: Experiment) -> list[str]:
@@ -83,6 +87,7 @@ def _ensemble(experiment: Experiment, method: Method, results: dict) -> Ensemble
         "Use": "Research use only. Not a medical device.",
         "Population": describe_population(experiment.tested, study.settings.groups, filter(None, [study.cohort.batch])),
         "FeatureSettings": {family: study.feature_settings[family] for family in method.feature_set.families},
+        "TrainedOn": [cohort_digest(experiment.people)],
         "CrossValidation": {name: value for name, value in results.items() if pd.notna(value)},
     }
     return Ensemble.of(

@@ -1,14 +1,23 @@
 """``--analyses sweep``: every combination of the families that the cohort has."""
 
+from itertools import combinations
 from pathlib import Path
 
-from mssmplus_app.analyses.fits import Experiment
-from mssmplus_app.analyses.study import Study
 from mssmplus_app.dataset.files import write_table
+from mssmplus_app.features import FeatureSet
+from mssmplus_app.study.experiment import Experiment
+from mssmplus_app.study.plan import Needs, Plan
+from mssmplus_app.study.study import Study
+
+
+def needs(plan: Plan) -> Needs:
+    families = plan.available.families
+    sets = [FeatureSet(chosen) for size in range(len(families)) for chosen in combinations(families, size + 1)]
+    return Needs(plan.methods(sets, plan.named_models or ["linear"]))
 
 
 def run(study: Study, folder: Path) -> None:
-    experiment, candidates = Experiment.of(study), study.methods("sweep")
+    experiment, candidates = Experiment.of(study), needs(study).methods
     experiment.run(candidates, "Sweeping")
     predictions = experiment.predictions(candidates)
     table = experiment.evaluate(predictions).table(("auroc", "auroc_balanced", "auprc"))

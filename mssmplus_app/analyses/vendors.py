@@ -6,26 +6,33 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.analyses import maps
-from mssmplus_app.analyses.fits import Experiment
-from mssmplus_app.analyses.predictions import evaluate
-from mssmplus_app.analyses.study import Study
-from mssmplus_app.dataset.design import least_group_size
+from mssmplus_app.cohort.requirements import least_group_size
+from mssmplus_app.cohort.values import UNKNOWN_VENDOR
 from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.values import UNKNOWN_VENDOR
 from mssmplus_app.errors import InputError
 from mssmplus_app.models.inputs import Method, fit_pls, from_patch_means
 from mssmplus_app.models.recipe import Recipe
 from mssmplus_app.models.ridge import fit_ridge
 from mssmplus_app.models.splits import Split
-from mssmplus_app.stats.blocks import inverse_spread
+from mssmplus_app.stats.blocks import standard_scaling
 from mssmplus_app.stats.metrics import auroc
 from mssmplus_app.stats.vendors import matched_subsets, welch_tests
+from mssmplus_app.study.experiment import Experiment
+from mssmplus_app.study.map_files import write_group_maps
+from mssmplus_app.study.mapping import Mapping
+from mssmplus_app.study.plan import Needs, Plan
+from mssmplus_app.study.predictions import evaluate
+from mssmplus_app.study.study import Study
 
 PLAIN_PLS = Recipe(pool_weights=False, balance_families=False)
 
 
-def comparable_vendors(people: pd.DataFrame, folds: int) -> list[str]:
+def needs(plan: Plan) -> Needs:
+    _comparable_vendors(plan.people, plan.settings.folds)
+    return Needs(plan.methods(), rounds=2, maps=True)  # the subsets, and each vendor left out
+
+
+def _comparable_vendors(people: pd.DataFrame, folds: int) -> list[str]:
     """Those with enough cases and controls to be cross-validated alone."""
     analysed, least = people[people["role"] == "analysis"], least_group_size(folds)
     counts = pd.crosstab(analysed["vendor"], analysed["label"].map({1: "cases", 0: "controls"}).rename("group"))
@@ -39,7 +46,7 @@ def comparable_vendors(people: pd.DataFrame, folds: int) -> list[str]:
 
 
 def run(study: Study, folder: Path) -> None:
-    folder, vendors = folder / "vendors", comparable_vendors(study.people, study.settings.folds)
+    folder, vendors = folder / "vendors", _comparable_vendors(study.people, study.settings.folds)
     rows = np.intersect1d(study.rows("analysis"), np.flatnonzero(study.people["vendor"].isin(vendors)))
     rng = np.random.default_rng(study.settings.seed)
     subsets = matched_subsets(study.people["vendor"].to_numpy(str)[rows], study.labels[rows], rng)
@@ -68,11 +75,11 @@ def _within_vendors(study: Study, subsets: dict[str, np.ndarray], folder: Path) 
     shares, metrics, predictions = [], [], []
     for number, (vendor, rows) in enumerate(subsets.items(), 1):
         # Folders are numbered, for a vendor's name is the user's text.
-        summary = maps.write_results(folder / f"vendor-{number}", maps.Mapping.of(study, rows).results(), study)
+        summary = write_group_maps(folder / f"vendor-{number}", Mapping.of(study, rows).results(), study)
         shares.append(summary.assign(vendor=vendor, folder=f"vendor-{number}"))
         experiment = Experiment.of(study, rows)
-        experiment.run(study.methods("vendors"), f"Training on {vendor}")
-        predictions.append(experiment.predictions(study.methods("vendors")).assign(vendor=vendor))
+        experiment.run(study.methods(), f"Training on {vendor}")
+        predictions.append(experiment.predictions(study.methods()).assign(vendor=vendor))
         metrics.append(experiment.evaluate(predictions[-1]).table().assign(vendor=vendor))
     for name, tables in {"shares": shares, "metrics": metrics, "predictions": predictions}.items():
         write_table(folder / f"{name}.tsv", pd.concat(tables).set_index("vendor").reset_index())
@@ -87,8 +94,8 @@ def _leave_one_out(study: Study, vendors: list[str], folder: Path) -> None:
         for vendor in vendors
     ]
     experiment = replace(experiment, splits=splits)
-    experiment.run(study.methods("vendors"), "Leaving each vendor out")
-    predictions, tested = experiment.predictions(study.methods("vendors")), experiment.tested
+    experiment.run(study.methods(), "Leaving each vendor out")
+    predictions, tested = experiment.predictions(study.methods()), experiment.tested
     tables = [
         evaluate(own, tested[tested["fold"] == vendor], study.protocol).table().assign(vendor=vendor)
         for vendor, own in predictions.groupby("fold")
@@ -130,7 +137,7 @@ def _predictability(experiment: Experiment, vendors: list[str]) -> pd.DataFrame:
         )
         for feature_set in experiment.study.settings.features:
             means = fold.patch_means[:, feature_set.positions_in(fold.feature_set)].flatten(0, 1).T
-            means = means * inverse_spread(means[train].std(0), means[train].mean(0).abs() + 0.1)
+            means = means * standard_scaling(means[train], 0)[1]
             for vendor in vendors:
                 known, unseen = (vendor_of[each] == vendor for each in (train, test))
                 if known.any() and unseen.any() and not unseen.all():

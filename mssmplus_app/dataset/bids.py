@@ -16,8 +16,6 @@ from mssmplus_app.dataset.selection import requested_subjects, require_labels, s
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.settings import Settings
 
-__all__ = ["find_scans", "list_scans", "read_object", "select", "t1w_metadata", "t1w_stem"]
-
 log = logging.getLogger(__name__)
 T1W_IMAGE = ("_T1w.nii", "_T1w.nii.gz")
 USUAL_ACQUISITIONS = ("", "standard", "mprage")

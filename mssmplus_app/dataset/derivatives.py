@@ -11,7 +11,8 @@ from mssmplus_app.features import FAMILIES
 FORMAT_VERSION = 1
 DEMO_NAME = "MSSM+ synthetic demo"
 GENERATED_BY = {"Name": "MSSM+", "Version": __version__}
-UNKNOWN_TO_BIDS = ("*.html", "group", "work", "*_thickness.*", "*_sulc.*", "*_curv.*", "*_morph.*", "*_prediction.*")
+SUFFIXES = dict.fromkeys([*(family.file_ending.rpartition("_")[2] for family in FAMILIES.values()), "prediction"])
+UNKNOWN_TO_BIDS = ("*.html", "group", "work", *(f"*_{suffix}.*" for suffix in SUFFIXES))
 
 
 def feature_name(scan: Scan, hemi: str, space: str, family: str) -> str:

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from mssmplus_app.dataset import gifti
-from mssmplus_app.dataset.freesurfer import HEMISPHERES as HEMISPHERES
 from mssmplus_app.dataset.freesurfer import absence
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.surface.mesh import Mesh

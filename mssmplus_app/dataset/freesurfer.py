@@ -9,11 +9,14 @@ from pathlib import Path
 
 from mssmplus_app.dataset.bids import list_scans
 from mssmplus_app.dataset.scan import Scan
+from mssmplus_app.features import FAMILIES
 from mssmplus_app.settings import Settings
 
 HEMISPHERES = {"L": "lh", "R": "rh"}
-REQUIRED = ("white", "sphere.reg", "thickness", "sulc", "curv", "cortex.label")
-OPTIONAL = ("pial", "white.preaparc", "jacobian_white", "pial_lgi")
+VOLUME = "orig.mgz"
+FOR_RESAMPLING = ("sphere.reg", "cortex.label")
+REQUIRED = (*(name for each in FAMILIES.values() if each.is_required for name in each.files), *FOR_RESAMPLING)
+READ = (*(name for each in FAMILIES.values() for name in each.files), *FOR_RESAMPLING)
 USUAL_PLACES = (
     "derivatives/freesurfer",
     "derivatives/*[fs]mriprep*/sourcedata/freesurfer",
@@ -33,9 +36,11 @@ class Reconstruction:
 
     @property
     def volume(self) -> Path:
-        return self.folder / "mri/orig.mgz"
+        return self.folder / "mri" / VOLUME
 
     def file(self, hemi: str, name: str) -> Path:
+        if name == VOLUME:
+            return self.volume
         path = self.folder / ("label" if name.endswith(".label") else "surf") / f"{HEMISPHERES[hemi]}.{name}"
         if name == "pial" and not (path.exists() and path.stat().st_size > 1024):
             # Since version 7 it is a link, which copies lose or turn into a line of text.
@@ -47,7 +52,7 @@ class Reconstruction:
         return all(self.file(hemi, name).exists() for hemi in HEMISPHERES)
 
     def files(self, names: Sequence[str]) -> list[Path]:
-        return [self.file(hemi, name) for name in names for hemi in HEMISPHERES]
+        return list(dict.fromkeys(self.file(hemi, name) for name in names for hemi in HEMISPHERES))
 
     @property
     def locks(self) -> list[Path]:
@@ -62,7 +67,7 @@ class Reconstruction:
                 "and run recon-all again, without -i."
             )
         try:
-            lacking = [path for path in (self.volume, *self.files(required)) if not _has_content(path)]
+            lacking = [path for path in self.files(required) if not _has_content(path)]
         except OSError as error:
             return f"{error.filename} cannot be read ({error.strerror}). Check its permissions."
         if not lacking:

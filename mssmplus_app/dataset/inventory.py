@@ -11,7 +11,7 @@ import pandas as pd
 
 from mssmplus_app.dataset.bids import list_scans
 from mssmplus_app.dataset.derivatives import FORMAT_VERSION, feature_name, read_record, sidecar_of
-from mssmplus_app.dataset.formats import HEMISPHERES
+from mssmplus_app.dataset.freesurfer import HEMISPHERES
 from mssmplus_app.dataset.labels import listing
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.template import Template

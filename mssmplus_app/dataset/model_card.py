@@ -1,5 +1,6 @@
 """What a saved model says about itself and the people it was trained on. Reading it needs no torch."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -57,3 +58,8 @@ def novelties(population: Mapping[str, Any], person: Mapping[str, Any]) -> list[
             state = "is unknown" if pd.isna(value) or value == "unknown" else f"{value} is new"
             found.append(f"{title} {state}: the model was trained on {listing(counts, 5)}")
     return found
+
+
+def cohort_digest(people: pd.DataFrame) -> str:
+    """One value for all their features together. It tells which ``cohort.tsv`` is theirs, and nothing about anyone."""
+    return hashlib.sha256(" ".join(sorted(people["checksum"].dropna())).encode()).hexdigest()[:24]

@@ -27,11 +27,14 @@ class Page:
     width: int
     columns: np.ndarray
     rows: np.ndarray
+    first_vertex: int = 0
 
     def read(self, vertices: slice) -> np.ndarray:
         shape = len(FAMILIES[self.family].maps), self.width
         count, size = vertices.stop - vertices.start, shape[0] * shape[1]
-        values = np.fromfile(self.path, np.float32, count * size, offset=4 * vertices.start * size)
+        values = np.fromfile(
+            self.path, np.float32, count * size, offset=4 * (self.first_vertex + vertices.start) * size
+        )
         return values.reshape(count, *shape)[..., _as_slice(self.columns)]
 
 
@@ -59,6 +62,10 @@ class StoredFeatures:
     def of_set(self, feature_set: FeatureSet) -> "StoredFeatures":
         pages = tuple(page for page in self.pages if page.family in feature_set.families)
         return replace(self, pages=pages, feature_set=feature_set)
+
+    def of_vertices(self, span: slice) -> "StoredFeatures":
+        pages = tuple(replace(page, first_vertex=page.first_vertex + span.start) for page in self.pages)
+        return replace(self, pages=pages, n_vertices=span.stop - span.start)
 
     def of_people(self, rows: np.ndarray) -> "StoredFeatures":
         place = np.full(self.n_people, -1)
@@ -95,7 +102,7 @@ def _read_side(path: Path, family: str, side: Hemisphere) -> tuple[np.ndarray, n
     if not set(names) <= set(arrays) or any(arrays[name].size != side.n_vertices for name in names):
         raise InputError(f"{path.name} should hold {', '.join(names)}, with {side.n_vertices:,} values each")
     values = np.stack([arrays[name].ravel()[side.cortex] for name in names]).astype(np.float32, copy=False)
-    missing = ~(np.abs(values) < MAX_VALUE).all(0) | (FAMILIES[family].zero_is_missing & (values == 0).any(0))
+    missing = ~(np.abs(values) < MAX_VALUE).all(0) | ((not FAMILIES[family].is_signed) & (values == 0).any(0))
     if missing.mean() > MAX_MISSING_SHARE:
         raise InputError(f"{path.name} has no valid value at {missing.mean():.0%} of the cortex")
     if missing.any():

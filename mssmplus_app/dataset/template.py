@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from mssmplus_app.dataset import formats
+from mssmplus_app.dataset.freesurfer import HEMISPHERES
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.settings import SPACES
 from mssmplus_app.surface.mesh import Mesh
@@ -164,9 +165,9 @@ def load_template(space: str, folder: Path | None) -> Template:
     def files(hemi: str) -> dict[str, Path]:
         if folder is None:
             return _templateflow_files(space, hemi)
-        return {name: folder / file.format(formats.HEMISPHERES[hemi]) for name, file in FREESURFER_FILES.items()}
+        return {name: folder / file.format(HEMISPHERES[hemi]) for name, file in FREESURFER_FILES.items()}
 
-    return Template(space, folder, tuple(Hemisphere(space, hemi, files(hemi)) for hemi in formats.HEMISPHERES))
+    return Template(space, folder, tuple(Hemisphere(space, hemi, files(hemi)) for hemi in HEMISPHERES))
 
 
 def _templateflow_files(space: str, hemi: str) -> dict[str, Path]:

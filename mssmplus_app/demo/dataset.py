@@ -11,28 +11,22 @@ from nibabel import freesurfer
 from mssmplus_app import __version__
 from mssmplus_app.dataset.derivatives import DEMO_NAME
 from mssmplus_app.dataset.files import read_json, write_json, write_table, write_text
-from mssmplus_app.dataset.formats import HEMISPHERES, write_maps
+from mssmplus_app.dataset.freesurfer import HEMISPHERES
+from mssmplus_app.dataset.surface_maps import write_cortex_maps
 from mssmplus_app.dataset.template import Hemisphere
 from mssmplus_app.demo.phantom import Phantom
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.demo.template import write_template
 from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.features import CONTRAST_MAPS
+from mssmplus_app.features import CONTRAST_MAPS, FAMILIES
 from mssmplus_app.progress import progress
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import vertex_normals
 
 GENERATOR = "mssmplus-demo"
 SUBJECTS_DIR = "derivatives/freesurfer"
-PLANTED = "derivatives/planted/hemi-{}_space-fsaverage5_desc-planted_morph.shape.gii"
 MANUFACTURERS = {"Siemens": "SIEMENS", "GE": "GE MEDICAL SYSTEMS", "Philips": "Philips Medical Systems"}
-MORPH_FILES = {
-    "thickness": "thickness",
-    "sulc": "sulc",
-    "curv": "curv",
-    "jacobian": "jacobian_white",
-    "lgi": "pial_lgi",
-}
+MORPH_FILES = {name: family.files[0] for name, family in FAMILIES.items() if len(family.maps) == 1}
 COLUMNS = {
     "diagnosis": {"Description": "Simulated group", "Levels": {"AD": "Alzheimer's disease", "CN": "Control"}},
     "age": {"Description": "Age at the scan", "Units": "year"},
@@ -56,9 +50,8 @@ def write_dataset(folder: Path, scenario: Scenario) -> Simulation:
     # As in most real datasets, only the images' sidecars name the vendor.
     write_table(folder / "participants.tsv", simulation.people[["participant_id", *COLUMNS]])
     write_json(folder / "participants.json", COLUMNS)
-    (folder / PLANTED).parent.mkdir(exist_ok=True)
-    for hemi, strength in simulation.template.to_meshes(scenario.effect * simulation.planted).items():
-        write_maps(folder / PLANTED.format(hemi), hemi, {"planted": strength})
+    planted = {"planted": scenario.effect * simulation.planted}
+    write_cortex_maps(folder / "derivatives/planted", simulation.template, "desc-planted_morph.shape", planted)
     left, right = (side.white for side in simulation.template)
     faces = np.vstack([left.faces, right.faces + left.n_vertices])
     phantom = Phantom(Mesh(np.vstack([left.coordinates, right.coordinates]), faces))

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mssmplus_app.dataset.derivatives import feature_name
 from mssmplus_app.dataset.files import write_json, write_table
-from mssmplus_app.dataset.formats import write_maps
 from mssmplus_app.dataset.scan import Scan
+from mssmplus_app.dataset.surface_maps import write_cortex_maps
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.demo.simulation import Simulation
 from mssmplus_app.features import FAMILIES, NAMED_SETS
@@ -32,8 +31,6 @@ def write_cohort(
 
 def write_scan(scan: Scan, maps: Mapping[str, np.ndarray], template: Template, output_dir: Path) -> None:
     """Write each family's (n_cortex, n_maps) values, without sidecars."""
-    scan.anat_dir(output_dir).mkdir(parents=True, exist_ok=True)
     for family, values in maps.items():
-        for hemi, on_mesh in template.to_meshes(values).items():
-            path = scan.anat_dir(output_dir) / feature_name(scan, hemi, template.space, family)
-            write_maps(path, hemi, dict(zip(FAMILIES[family].maps, on_mesh.T, strict=True)))
+        named, ending = dict(zip(FAMILIES[family].maps, values.T, strict=True)), f"{FAMILIES[family].file_ending}.shape"
+        write_cortex_maps(scan.anat_dir(output_dir), template, ending, named, f"{scan.name}_")

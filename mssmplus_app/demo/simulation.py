@@ -37,6 +37,7 @@ TRAITS = {
     "jacobian": Trait(1.0, 0.12, per_decade=0.0, disease=0.2, vendor=0.0),
     "lgi": Trait(3.0, 0.25, per_decade=-0.1, disease=0.0, vendor=0.0),
 }
+UNAFFECTED = Trait(1.0, 0.1, per_decade=0.0, disease=0.0, vendor=0.0)  # any other family
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ class Simulation:
         noise = scenario.vendor_noise if row.vendor == VENDORS[1] else 1.0
         shared = self._individual(rng)  # thin cortex tends to have poor contrast
         maps = {}
-        for family, trait in TRAITS.items():
+        for family in FAMILIES:
+            trait = TRAITS.get(family, UNAFFECTED)
             deviation = noise * (0.4 * trait.disease * shared + 0.9 * self._individual(rng))
             deviation += (
                 trait.disease * (disease + nuisance) + trait.per_decade * float(row.age - 70) / 10 * self._ageing

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mssmplus_app.stats.blocks import inverse_spread, spans
+from mssmplus_app.stats.blocks import spans, standard_scaling
 
 PEOPLE_AT_ONCE = 16
 
@@ -25,8 +25,7 @@ class Classifier(nn.Module):
         self.network = network
 
     def fit_scaling(self, inputs: Tensor, is_control: Tensor) -> None:
-        spread, self.centre = torch.std_mean(inputs, dim=0)
-        self.scale = inverse_spread(spread, self.centre.abs() + 0.1)
+        self.centre, self.scale = standard_scaling(inputs, 0)
         self.control = torch.tensordot(is_control / is_control.sum(), inputs, 1)
 
     def set_linear_path(self, coefficients: Tensor, intercept: float) -> None:

@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.models.networks import NETWORKS
-from mssmplus_app.models.recipe import PUBLISHED, Recipe
+from mssmplus_app.models.catalogue import NETWORKS
+from mssmplus_app.models.recipe import Recipe
 
 NETWORK_KEYS = {"recipe": "default", **{each.name: each.default for each in fields(Recipe)}}
 SECTIONS: dict[str, dict[str, Any]] = {"maps": {"balance_families": False}} | dict.fromkeys(
     ("networks", *NETWORKS), NETWORK_KEYS
 )
 CHOICES = {"recipe": ("default", "published"), "tokens": ("means", "vertices")}
-ATTENDING = ("sv-vit", "sv-vit-regional", "sit")
 LIMITS = {"width": 1024, "depth": 48, "heads": 64, "mlp": 8192, "batch_size": 4096, "dropout": 0.95}
 
 
@@ -30,7 +29,7 @@ class Config:
             for section, values in config.sections.items():
                 _check_section(section, values)
             for model in NETWORKS:
-                if config.recipe(model).width % config.recipe(model).heads and model in ATTENDING:
+                if config.recipe(model).width % config.recipe(model).heads and NETWORKS[model].is_transformer:
                     raise ValueError(f"the width of {model} is no multiple of its heads")
         except ValueError as error:
             raise InputError(
@@ -50,8 +49,8 @@ class Config:
         if changes.pop("recipe", "published" if self.published else "default") == "published":
             # The paper gives a size and a schedule for SV-ViT alone; the others take only its PLS.
             plain = replace(default, share_weights=False, pool_weights=False, balance_families=False)
-            default = PUBLISHED if model == "sv-vit" else plain
-        if not model.startswith("sv-vit"):
+            default = NETWORKS[model].published or plain
+        if not NETWORKS[model].reads_supervertices:
             changes.pop("tokens", None)  # the rivals always read vertices
         return replace(default, **changes)
 
@@ -68,7 +67,7 @@ def _check_section(section: str, values: Any) -> None:
         elif kind is bool:
             valid, expected = type(value) is bool, "true or false"
         else:
-            low = int(kind is int)
+            low = int(kind is int and key != "tokens_per_step")
             valid, expected = type(value) in (int, kind) and low <= value <= high, f"a number from {low} to {high}"
         if not valid:
             raise ValueError(f"[{section}] {key} = {value!r} should be {expected}")

@@ -15,7 +15,7 @@ from mssmplus_app.models.fold import Fold, Protocol
 from mssmplus_app.models.inputs import Method
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline, Reading
-from mssmplus_app.stats.blocks import Features, inverse_spread
+from mssmplus_app.stats.blocks import Features, standard_scaling
 from mssmplus_app.stats.design import logistic_fit
 
 
@@ -53,8 +53,7 @@ class Ensemble:
         tested = np.concatenate([labels[fold.split.test] for fold in folds])
         maps = feature_set.positions_in(folds[0].feature_set)
         means = torch.cat([fold.patch_means[..., fold.split.test][:, maps] for fold in folds], dim=2)
-        spread, centre = torch.std_mean(means[..., tested == 0], dim=2)
-        scale = inverse_spread(spread, centre.abs() + 0.1)
+        centre, scale = standard_scaling(means[..., tested == 0], 2)
         distances = family_distances(((means.permute(2, 0, 1) - centre) * scale).numpy(), feature_set)
         usual = {family: round(1.25 * float(np.percentile(each, 99)), 1) for family, each in distances.items()}
         return cls(

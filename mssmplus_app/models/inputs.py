@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.models.catalogue import NETWORKS
 from mssmplus_app.models.classifier import Classifier
 from mssmplus_app.models.fold import Fold
-from mssmplus_app.models.networks import NETWORKS
+from mssmplus_app.models.networks import build_network
 from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.recipe import Recipe
@@ -46,7 +47,7 @@ class Method:
         return self.by_vertex or (self.fuses and not self.recipe.share_weights)
 
     def classifier(self, shape: tuple[int, ...], patches: Patches) -> Classifier:
-        return Classifier(shape, NETWORKS[self.model].build(patches, self.recipe) if self.is_network else None)
+        return Classifier(shape, build_network(self.model, patches, self.recipe) if self.is_network else None)
 
 
 def fit_pls(method: Method, fold: Fold, patches: Patches) -> Tensor:

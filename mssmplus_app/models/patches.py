@@ -1,5 +1,6 @@
 """A template's supervertices, over both hemispheres."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -61,15 +62,19 @@ class Patches:
         self.add_to_means(means, slice(None), values)
         return means[:-1]
 
-    def paint(self, values: np.ndarray) -> dict[str, np.ndarray]:
-        """One value a patch, on the two full meshes; 0 elsewhere."""
-        return self.template.to_meshes(np.append(values, 0)[self.labels])
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """One value a patch, as a cortex vector; 0 outside the patches."""
+        return np.append(values, 0)[self.labels]
 
     def table(self) -> pd.DataFrame:
         """``index`` counts from 1 within each hemisphere, as in the label files."""
         hemis, regions = zip(*(self.region_names[region].split(" ", 1) for region in self.regions), strict=True)
         index = np.arange(len(self)) % (len(self) // 2) + 1
         return pd.DataFrame({"hemi": hemis, "index": index, "region": regions, "n_vertices": self.sizes})
+
+    def explained(self, maps: Mapping[str, np.ndarray]) -> pd.DataFrame:
+        """``table`` with each patch's attribution and attention, where ``maps`` has them."""
+        return self.table().assign(**{name: maps.get(name, np.nan) for name in ("attribution", "attention")})
 
 
 def _divide(side: Hemisphere, method: str, count: int) -> tuple[np.ndarray, list[np.ndarray], dict[str, float]]:
@@ -90,3 +95,9 @@ def _divide(side: Hemisphere, method: str, count: int) -> tuple[np.ndarray, list
 def _main_region(side: Hemisphere, vertices: np.ndarray) -> str:
     votes = np.bincount(side.regions[vertices] + 1, minlength=2)[1:]
     return side.region_names[votes.argmax()] if votes.any() else "unknown"
+
+
+def by_region(table: pd.DataFrame, *keys: str) -> pd.DataFrame:
+    """Sums over each region's supervertices, of a table that is ``explained``."""
+    regions = table.groupby([*keys, "hemi", "region"], sort=False)[["n_vertices", "attribution", "attention"]]
+    return regions.sum(min_count=1).reset_index()

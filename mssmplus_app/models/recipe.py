@@ -26,6 +26,7 @@ class Recipe:
     learning_rate: float = 1e-3
     weight_decay: float = 0.01
     batch_size: int = 16
+    tokens_per_step: int = 0  # drawn at random from all; 0 for all
     epochs: int = 30
     patience: int = 10
     min_validation: int = 50  # with fewer validation people their loss is noise, and the last epoch is kept
@@ -44,6 +45,7 @@ PUBLISHED = Recipe(
     heads=6,
     dropout=0.25,
     learning_rate=5e-5,
+    tokens_per_step=0,
     epochs=400,
     patience=40,
     min_validation=1,

@@ -85,7 +85,7 @@ def _map_figure(name: str, values: Mapping[str, np.ndarray], template: Template)
     meshes = {hemi: each[:, shown] for hemi, each in values.items()}
     low, high = np.percentile(template.to_cortex(meshes.values())[::8], [2, 98])
     cmap = "viridis"
-    if not family.zero_is_missing:  # signed
+    if family.is_signed:
         cmap, high = "RdBu_r", max(-low, high)
         low = -high
     return {

@@ -65,7 +65,9 @@ def _attribution_figure(model: "Ensemble", scores: "Scores") -> dict[str, Any] |
 
 
 def _figure(model: "Ensemble", title: str, values: np.ndarray, limit: float, unit: str) -> dict[str, Any]:
-    image = brain_views(model.patches.template, MAP_WIDTH).draw(model.patches.paint(values), "RdBu_r", -limit, limit)
+    template = model.patches.template
+    meshes = template.to_meshes(model.patches.spread(values))
+    image = brain_views(template, MAP_WIDTH).draw(meshes, "RdBu_r", -limit, limit)
     return {"title": title, "image": image, "scale": (css_gradient("RdBu_r"), -limit, limit, unit)}
 
 

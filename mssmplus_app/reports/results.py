@@ -10,7 +10,7 @@ import pandas as pd
 from PIL import Image
 
 from mssmplus_app.dataset.files import read_json
-from mssmplus_app.dataset.formats import read_vertex_values
+from mssmplus_app.dataset.surface_maps import read_surface_map
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.reports.blocks import Figure
@@ -38,11 +38,7 @@ class Results:
         return pd.read_csv(self.folder / name, sep="\t", dtype=kinds, na_values="n/a", keep_default_na=False)
 
     def surface_map(self, subfolder: str, ending: str) -> dict[str, np.ndarray] | None:
-        """By hemisphere. ``ending`` is what follows the space in the files' names."""
-        paths = {
-            hemi: self.folder / subfolder / f"hemi-{hemi}_space-{self.template.space}_{ending}.gii" for hemi in "LR"
-        }
-        return {hemi: read_vertex_values(path) for hemi, path in paths.items()} if paths["L"].exists() else None
+        return read_surface_map(self.folder / subfolder, self.template, ending)
 
     @cached_property
     def people(self) -> pd.DataFrame:

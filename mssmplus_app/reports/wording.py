@@ -6,21 +6,12 @@ from typing import Any
 import pandas as pd
 
 from mssmplus_app.features import FAMILIES
+from mssmplus_app.models.catalogue import MODELS
 
 NOTHING = "\N{EN DASH}"
 SIDES = {"L": "left", "R": "right"}
 VIEW_ORDER = "Left lateral, left medial, right medial and right lateral pial surface."
 SET_TITLES = {"mssmplus": "MSSM+", "mssm": "MSSM"} | {name: family.title for name, family in FAMILIES.items()}
-MODEL_TITLES = {
-    "sv-vit": "SV-ViT",
-    "sv-vit-regional": "Regional SV-ViT",
-    "sit": "SiT",
-    "spiralnet": "SpiralNet++",
-    "splinecnn": "SplineCNN",
-    "hgnn": "HGNN+",
-    "linear": "Linear model",
-    "covariates": "Covariates alone",
-}
 
 
 def set_title(name: str) -> str:
@@ -28,7 +19,7 @@ def set_title(name: str) -> str:
 
 
 def method_title(features: str, model: str) -> str:
-    title = MODEL_TITLES.get(model, model)
+    title = MODELS[model].title
     return title if model == "covariates" else f"{title} on {prose(set_title(features))}"
 
 

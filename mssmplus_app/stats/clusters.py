@@ -26,26 +26,24 @@ def largest_clusters(
     return _largest(passed.indptr, passed.indices, earlier.indptr, earlier.indices, areas.astype(np.float64))
 
 
-@numba.njit(cache=True, parallel=True)
+@numba.njit(cache=True, nogil=True)
 def _largest(
     starts: np.ndarray, vertices: np.ndarray, edge_starts: np.ndarray, earlier: np.ndarray, areas: np.ndarray
 ) -> np.ndarray:
-    largest, n_chunks = np.zeros(len(starts) - 1), 64
-    for chunk in numba.prange(n_chunks):
-        slot_of = np.full(len(areas), -1, np.int32)
-        for labelling in range(chunk, len(largest), n_chunks):
-            members = vertices[starts[labelling] : starts[labelling + 1]]
-            parent, size = np.arange(len(members)), areas[members]
-            for slot, vertex in enumerate(members):  # union-find; the newest vertex is always its cluster's root
-                slot_of[vertex] = slot
-                for edge in range(edge_starts[vertex], edge_starts[vertex + 1]):
-                    root = slot_of[earlier[edge]]
-                    while root >= 0 and root != slot:
-                        above, parent[root] = parent[root], slot
-                        if above == root:
-                            size[slot] += size[root]
-                            break
-                        root = above
-                largest[labelling] = max(largest[labelling], size[slot])
-            slot_of[members] = -1
+    largest, slot_of = np.zeros(len(starts) - 1), np.full(len(areas), -1, np.int32)
+    for labelling in range(len(largest)):
+        members = vertices[starts[labelling] : starts[labelling + 1]]
+        parent, size = np.arange(len(members)), areas[members]
+        for slot, vertex in enumerate(members):  # union-find; the newest vertex is always its cluster's root
+            slot_of[vertex] = slot
+            for edge in range(edge_starts[vertex], edge_starts[vertex + 1]):
+                root = slot_of[earlier[edge]]
+                while root >= 0 and root != slot:
+                    above, parent[root] = parent[root], slot
+                    if above == root:
+                        size[slot] += size[root]
+                        break
+                    root = above
+            largest[labelling] = max(largest[labelling], size[slot])
+        slot_of[members] = -1
     return largest

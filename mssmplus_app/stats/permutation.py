@@ -1,31 +1,38 @@
-"""Cluster-corrected maps of a group difference, with PLS refitted in every permutation.
+"""Cluster-corrected maps of a group difference, with PLS refitted in every permutation (see ``refitting``)."""
 
-At a vertex let Z be the residualised, standardised maps, y a residualised labelling of unit length, d = Z'y and
-C = Z'Z. The squared correlation of y with its own PLS score Zd is (d'd)² / (d'Cd). With one map that is the GLM.
-"""
-
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from scipy import linalg, sparse, stats
 
-from mssmplus_app.stats.blocks import CACHE_VALUES, Features, as_float32, blocks, inverse_spread, product, spans
+from mssmplus_app.lanes import aligned_zeros
+from mssmplus_app.stats.blocks import Features, as_float32, inverse_spread, own_threads, product, spans
 from mssmplus_app.stats.clusters import find_clusters, largest_clusters
+from mssmplus_app.stats.refitting import LANES, refitted_r2
+from mssmplus_app.surface.tiles import TILE_SIZE, Tile, plain_tiles
+from mssmplus_app.threads import in_threads
 
-# Of one product. Up to 32 MB the allocator reuses memory; beyond, each block pays for fresh pages.
-PRODUCT_VALUES = {"cpu": 7 * 2**20, "cuda": 2**28}
 TIE = 1 - 1e-5  # statistics closer than this differ by rounding
+VERTICES_AT_ONCE = 16  # whose maps, or whose statistics, stay in the cache
+Columns = dict[str, np.ndarray]  # what is kept of one set, vertex after vertex
 
 
 @dataclass(frozen=True)
 class Surface:
-    """Smoothed ``features`` (n_vertices, n_maps, n_people), which vertices touch, and each one's area."""
+    """Smoothed ``features`` (n_vertices, n_maps, n_people), which vertices touch, and each one's area.
+
+    With ``tiles``, the features are their coefficients. Only what is ``usable`` (n_vertices, n_maps) is tested.
+    """
 
     features: Features
     adjacency: sparse.csr_array
     areas: np.ndarray
+    tiles: Sequence[Tile] | None = None
+    usable: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -60,21 +67,6 @@ class GroupMap:
         return adjusted
 
 
-@dataclass
-class _Tally:
-    """What is kept of one set while the blocks go by."""
-
-    null_areas: np.ndarray
-    pieces: dict[str, list[np.ndarray]] = field(default_factory=dict)
-
-    def add(self, **values: torch.Tensor | np.ndarray) -> None:
-        for name, value in values.items():
-            self.pieces.setdefault(name, []).append(np.array(torch.as_tensor(value).cpu().numpy()))
-
-    def take(self, name: str) -> np.ndarray:
-        return np.concatenate(self.pieces.pop(name))
-
-
 class PermutationTest:
     """``labels`` are 1 for cases, ``covariates`` (n_people, k) need no intercept; people swap within ``strata``."""
 
@@ -97,9 +89,15 @@ class PermutationTest:
         if self.degrees_of_freedom < 1 or not self._label_length > 1e-6:
             raise ValueError("the covariates leave no difference between the groups to test")
         self.cluster_p, self.device = cluster_p, torch.device(device)
+        t = stats.t.isf(cluster_p / 2, self.degrees_of_freedom)
+        self._one_map_threshold = np.array(t**2 / (t**2 + self.degrees_of_freedom), np.float32)
         self._nuisance = as_float32(nuisance, device)
-        shuffled = as_float32(_shuffles(residual, strata, permutations, np.random.default_rng(seed)), device)
-        self.labellings = self._residualize(shuffled)  # the observed one first
+        shuffled = _shuffles(residual, strata, permutations, np.random.default_rng(seed))
+        self._padded = torch.zeros(-(-len(shuffled) // LANES) * LANES, n, device=device)
+        self.labellings = self._padded[: len(shuffled)]  # the observed one first
+        for rows in spans(len(shuffled), 1024):
+            residuals, levels = self._residualize(as_float32(shuffled[rows], device))
+            self.labellings[rows] = residuals * inverse_spread(residuals.norm(dim=1), levels)[:, None]
 
     def run(
         self,
@@ -111,90 +109,115 @@ class PermutationTest:
         advance: Callable[[int], object] = lambda vertices: None,
     ) -> dict[str, GroupMap]:
         """Test each set of map positions. ``map_scales`` multiply the standardised maps before PLS."""
-        tallies = {name: _Tally(np.zeros(len(self.labellings))) for name in sets}
+        results = []
         for surface in surfaces:
-            _, n_maps, n_people = surface.features.shape
-            scales = as_float32(np.ones(n_maps) if map_scales is None else map_scales, self.device)
-            room = max(PRODUCT_VALUES[self.device.type], self.labellings.numel())  # each product reads all of those
-            size = block_size or room // (n_maps * max(n_people, len(self.labellings)))
-            for _, values in blocks(surface.features, self.device, max(size, 1)):
-                self._test_block(values, scales, sets, tallies)
-                advance(len(values))
-            for tally in tallies.values():
-                counts, passes = tally.take("pass_counts"), tally.take("passes")
-                largest = largest_clusters(counts, passes, len(self.labellings), surface.adjacency, surface.areas)
-                tally.null_areas = np.maximum(tally.null_areas, largest)
-                clusters, areas = find_clusters(tally.take("observed_passes"), surface.adjacency, surface.areas)
-                earlier = sum(map(len, tally.pieces.get("cluster_areas", [])))
-                tally.add(clusters=np.where(clusters < 0, -1, clusters + earlier), cluster_areas=areas)
-        return {name: self._conclude(tally) for name, tally in tallies.items()}
+            n_maps, kept = surface.features.shape[1], threading.local()
+            positions = [np.arange(n_maps)[list(maps)].tolist() for maps in sets.values()]
+            tiles = surface.tiles or plain_tiles(surface.features.shape[0], block_size or TILE_SIZE)
+            scales = np.ones(n_maps, np.float32) if map_scales is None else np.asarray(map_scales, np.float32)
+            with own_threads() as threads:
+                by_tile = []
+                for own in in_threads(partial(self._test_tile, surface, positions, scales, kept), tiles, threads):
+                    by_tile.append(own)
+                    advance(len(own[0]["tested"]))
+                order = np.concatenate([tile.vertices for tile in tiles])
+                cluster = partial(self._cluster, surface, order)
+                results.append(list(in_threads(cluster, zip(*by_tile, strict=True), threads)))
+            del surface, by_tile  # before the next one is made
+        return {name: self._conclude(own) for name, own in zip(sets, zip(*results, strict=True), strict=True)}
 
-    def _residualize(self, values: torch.Tensor) -> torch.Tensor:
-        """Orthogonal to the covariates and of unit length over the last axis; 0 for what does not vary."""
-        level = values.mean(-1, keepdim=True)
-        rows = (values - level).flatten(0, -2)
-        residual = rows.addmm_(rows @ self._nuisance, self._nuisance.T, alpha=-1).view(values.shape)
-        length = torch.linalg.vector_norm(residual, dim=-1, keepdim=True)
-        return residual.mul_(inverse_spread(length, level * values.shape[-1] ** 0.5))
+    def _residualize(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """What the covariates leave along the last axis, and the length of the mean, which sets its rounding."""
+        mean = values.mean(-1, keepdim=True)
+        rows = (values - mean).flatten(0, -2)
+        residuals = rows.addmm_(rows @ self._nuisance, self._nuisance.T, alpha=-1).view(values.shape)
+        return residuals, mean[..., 0] * values.shape[-1] ** 0.5
 
-    def _test_block(
-        self, values: torch.Tensor, scales: torch.Tensor, sets: Mapping[str, Sequence[int]], tallies: dict[str, _Tally]
-    ) -> None:
-        z = self._residualize(values).mul_(scales[:, None])
-        d = product(z.flatten(0, 1), self.labellings).unflatten(0, z.shape[:2])
-        gram = z @ z.mT
-        for name, positions in sets.items():
-            consecutive = list(positions) == list(range(positions[0], positions[-1] + 1))
-            maps = slice(positions[0], positions[-1] + 1) if consecutive else list(positions)
-            c = gram[:, maps][:, :, maps]
-            tested = (c.diagonal(dim1=1, dim2=2) > 0).all(1)
-            r2 = _r2(d, maps, c).mul_(tested[:, None])
-            passed = r2 > self._threshold(r2, len(positions))
-            vertices, passes = passed.nonzero(as_tuple=True)
-            observed = d[:, :, 0][:, maps] * tested[:, None]
-            tallies[name].add(
-                tested=tested,
-                r2=r2[:, 0].clone(),
-                as_large=r2.ge_(r2[:, :1] * TIE).sum(1),
-                correlations=observed / scales[maps],
-                weights=torch.nn.functional.normalize(observed, dim=1),
-                observed_passes=passed[:, 0],
-                pass_counts=torch.bincount(vertices, minlength=len(r2)),
-                passes=passes.int(),
-            )
+    def _test_tile(
+        self, surface: Surface, sets: list[list[int]], map_scales: np.ndarray, kept: threading.local, tile: Tile
+    ) -> list[Columns]:
+        values = torch.from_numpy(np.require(surface.features[tile.rows], np.float32, ["C", "W"])).to(self.device)
+        residuals, levels = self._residualize(values)
+        basis = None if tile.basis is None else torch.from_numpy(tile.basis).to(self.device)
+        grams, observed = self._moments(residuals, basis)
+        lengths = grams.diagonal(dim1=1, dim2=2).clamp(min=0).sqrt()
+        unit = inverse_spread(lengths, levels if basis is None else basis @ levels).cpu().numpy()
+        if surface.usable is not None:
+            unit *= surface.usable[tile.vertices]
+        scales, correlations = unit * map_scales, observed.cpu().numpy() * unit
+        # Each thread keeps its table of statistics, since fresh memory would cost as much as filling it.
+        if getattr(kept, "r2", np.empty((0, 0))).shape[1] < len(unit):
+            kept.r2 = aligned_zeros((len(sets), len(unit), len(self._padded)))
+        scaled = grams.cpu().numpy() * scales[:, :, None] * scales[:, None, :]
+        refitted_r2(residuals, basis, self._padded, scales, scaled, sets, kept.r2)
+        columns = []
+        for maps, r2 in zip(sets, kept.r2[:, : len(unit), : len(self.labellings)], strict=True):
+            tested = unit[:, maps].min(1) > 0
+            r2[~tested] = 0
+            own = {"tested": tested, "r2": r2[:, 0].copy(), "correlations": correlations[:, maps] * tested[:, None]}
+            own["weights"] = own["correlations"] * map_scales[maps]
+            ranks = [self._rank(r2[span], len(maps)) for span in spans(len(r2), VERTICES_AT_ONCE)]
+            columns.append(own | _joined(ranks))
+        return columns
 
-    def _threshold(self, r2: torch.Tensor, n_maps: int) -> torch.Tensor | float:
-        """What r² must exceed for p <= cluster_p."""
+    def _moments(self, residuals: torch.Tensor, basis: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        """At each vertex, the products of its maps with each other and with the observed labelling."""
+        observed = residuals @ self.labellings[0]
+        if basis is None:
+            return residuals @ residuals.mT, observed
+        (n_rows, n_maps, _), rows = residuals.shape, residuals.flatten(0, 1)
+        pairs = product(rows, rows).view(n_rows, n_maps, n_rows, n_maps).permute(1, 3, 0, 2).flatten(0, 2)
+        grams = product(basis, pairs).view(len(basis), -1, n_rows).mul_(basis[:, None]).sum(2)
+        return grams.view(-1, n_maps, n_maps), basis @ observed
+
+    def _rank(self, r2: np.ndarray, n_maps: int) -> Columns:
+        """For (n_vertices, n_labellings): how many reach the observed value, and in which ones p <= cluster_p."""
         if n_maps == 1:
-            t = stats.t.isf(self.cluster_p / 2, self.degrees_of_freedom)
-            return t**2 / (t**2 + self.degrees_of_freedom)
-        allowed = int(self.cluster_p * r2.shape[1] + 1e-9)
-        return r2.topk(allowed + 1, sorted=False).values.amin(1, keepdim=True)
+            threshold = self._one_map_threshold
+        else:
+            place = r2.shape[1] - 1 - int(self.cluster_p * r2.shape[1] + 1e-9)
+            threshold = np.partition(r2, place, axis=1)[:, place, None]
+        passed = r2 > threshold
+        vertices, passes = np.divmod(np.flatnonzero(passed).astype(np.int32), r2.shape[1])
+        return {
+            "as_large": (r2 >= r2[:, :1] * TIE).view(np.uint8).sum(1, dtype=np.int32),
+            "observed_passes": passed[:, 0].copy(),
+            "pass_counts": np.bincount(vertices, minlength=len(r2)),
+            "passes": passes,
+        }
 
-    def _conclude(self, tally: _Tally) -> GroupMap:
-        r, df = tally.take("correlations").astype(np.float64), self.degrees_of_freedom
+    def _cluster(self, surface: Surface, order: np.ndarray, by_tile: Sequence[Columns]) -> Columns:
+        """From the tiles, whose vertices follow ``order``, to the surface's own order, with the clusters."""
+        columns, adjacency = _joined(by_tile), sparse.csr_array(surface.adjacency)
+        passes = columns.pop("pass_counts"), columns.pop("passes"), len(self.labellings)
+        largest = largest_clusters(*passes, adjacency[order][:, order], surface.areas[order])
+        columns = {name: values[np.argsort(order)] for name, values in columns.items()}
+        clusters, areas = find_clusters(columns.pop("observed_passes"), adjacency, surface.areas)
+        return columns | {"clusters": clusters, "cluster_areas": areas, "null_areas": largest[None, 1:]}
+
+    def _conclude(self, surfaces: Sequence[Columns]) -> GroupMap:
+        earlier = 0
+        for each in surfaces:
+            each["clusters"][each["clusters"] >= 0] += earlier
+            earlier += len(each["cluster_areas"])
+        columns, df = _joined(surfaces), self.degrees_of_freedom
+        r, weights = columns["correlations"].astype(np.float64), columns["weights"]
         t = r * np.sqrt(df / np.maximum(1 - r**2, 1e-12))
-        p_permutation = tally.take("as_large").astype(np.float64) / len(self.labellings)
+        p_permutation = columns["as_large"] / len(self.labellings)
         p = 2 * stats.t.sf(np.abs(t[:, 0]), df) if t.shape[1] == 1 else p_permutation
         return GroupMap(
             logp=np.abs(np.log10(np.maximum(p, 1e-300))),
             p_permutation=p_permutation,
             t=t,
             effect_size=t / self._label_length,
-            null_areas=tally.null_areas[1:],
-            **{name: tally.take(name) for name in ("tested", "r2", "weights", "clusters", "cluster_areas")},
+            weights=weights / np.maximum(np.linalg.norm(weights, axis=1, keepdims=True), 1e-12),
+            null_areas=columns["null_areas"].max(0),
+            **{name: columns[name] for name in ("tested", "r2", "clusters", "cluster_areas")},
         )
 
 
-def _r2(d: torch.Tensor, maps: slice | list[int], gram: torch.Tensor) -> torch.Tensor:
-    """(n_vertices, n_labellings), from d (n_vertices, n_maps, n_labellings) and the set's own Gram matrices."""
-    if gram.shape[1] == 1:
-        return d[:, maps][:, 0].square().div_(gram[:, 0].clamp(min=1e-30))
-    r2 = torch.empty_like(d[:, 0], memory_format=torch.contiguous_format)
-    for span in spans(len(d), len(d) if d.is_cuda else CACHE_VALUES // d[0].numel()):
-        own = d[span, maps]
-        r2[span] = (own * own).sum(1).square_().div_((gram[span] @ own).mul_(own).sum(1).clamp_(min=1e-30))
-    return r2
+def _joined(parts: Sequence[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _shuffles(values: np.ndarray, strata: np.ndarray | None, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,15 +1,15 @@
 """FreeSurfer's surface smoothing: repeated means over neighbours, computed as one Chebyshev polynomial."""
 
 import math
-from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 from numpy.polynomial import Chebyshev
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from mssmplus_app.lanes import aligned_zeros, load, store, zeros
+from mssmplus_app.threads import given_threads, in_threads
 
 LANES = 16  # maps that go through the mesh together: one cache line a vertex
 TOLERANCE = 1e-6  # of the polynomial, relative to a map's spread
@@ -31,33 +31,35 @@ class Smoother:
         graph = sparse.csr_array(adjacency[mask][:, mask] + sparse.eye_array(int(mask.sum()), dtype=bool))
         order = reverse_cuthill_mckee(graph, symmetric_mode=True) if mask.any() else np.empty(0, int)
         graph = graph[order][:, order]  # neighbours now lie close in memory
-        self._vertices = np.flatnonzero(mask)[order]
+        self._n_vertices, self._vertices = len(mask), np.flatnonzero(mask)[order]
         sizes = np.diff(graph.indptr)
         self._polynomial, lowest = _power_series(steps, sizes.max(initial=2))
         # The averaging operator, its eigenvalues mapped from [lowest, 1] to [-1, 1]. Short weights make each row sum
         # to exactly 1 in float32; an error there would grow with every step.
         weights = np.round(2 / (1 - lowest) / sizes * 2**23) / 2**23
-        self._operator = (
-            graph.indptr,
-            graph.indices,
-            weights.astype(np.float32),
-            (1 - sizes * weights).astype(np.float32),
-        )
+        factors = np.column_stack([weights, 1 - sizes * weights]).astype(np.float32)
+        reach = np.abs(np.subtract(*graph.nonzero())).max(initial=1)
+        self._operator = graph.indptr.astype(np.uint32), graph.indices.astype(np.uint32), factors, int(reach)
 
-    def __call__(self, maps: np.ndarray) -> np.ndarray:
+    def __call__(self, maps: np.ndarray, *, threads: int | None = None) -> np.ndarray:
+        if len(maps) != self._n_vertices:
+            raise ValueError(f"maps have {len(maps):,} vertices, and the mask has {self._n_vertices:,}")
         columns = np.ascontiguousarray(maps, np.float32).reshape(len(maps), -1)
         smooth = np.zeros(columns.shape, np.float32)
-        total, newer, older = _cache_aligned((3, len(self._vertices), LANES))
-        for first in range(0, columns.shape[1] if len(self._vertices) else 0, LANES):
-            lanes = columns[:, first : first + LANES]
-            level = lanes[self._vertices[::97]].mean(0)  # taken out, so that float32 rounds only the variation
-            _copy_rows(lanes, self._vertices, -level, newer, np.arange(len(self._vertices)))
-            np.multiply(newer, self._polynomial[0], out=total)
-            older[:] = 0
-            for degree, coefficient in enumerate(self._polynomial[1:]):
-                _next_term(total, newer, older, *self._operator, np.float32(2 if degree else 1), coefficient)
-                newer, older = older, newer
-            _copy_rows(total, np.arange(len(self._vertices)), level, smooth[:, first : first + LANES], self._vertices)
+
+        def smooth_lanes(firsts: np.ndarray) -> None:
+            rows = aligned_zeros((3, len(self._vertices), LANES))
+            for first in firsts:
+                # The level is taken out, so that float32 rounds only the variation.
+                level = columns[self._vertices[::97], first : first + LANES].mean(0)
+                _gather(columns, self._vertices, first, level, rows[0])
+                total = _evaluate(self._polynomial, rows, *self._operator)
+                _scatter(total, level, smooth, self._vertices, first)
+
+        firsts = np.arange(0, columns.shape[1], LANES)
+        if len(self._vertices) and len(firsts):
+            threads = min(threads or given_threads(), len(firsts))
+            list(in_threads(smooth_lanes, np.array_split(firsts, threads), threads))
         return smooth.reshape(maps.shape)
 
 
@@ -70,57 +72,50 @@ def _power_series(steps: int, largest_ring: int) -> tuple[np.ndarray, float]:
     return (kept / kept.sum()).astype(np.float32), lowest
 
 
-def _cache_aligned(shape: tuple[int, ...]) -> np.ndarray:
-    memory = np.zeros(math.prod(shape) + LANES, np.float32)
-    return memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
+@numba.njit(cache=True, nogil=True)
+def _gather(columns: np.ndarray, vertices: np.ndarray, first: int, level: np.ndarray, rows: np.ndarray) -> None:
+    for row, vertex in enumerate(vertices):
+        if len(level) == LANES:
+            store(rows, row * LANES, load(columns, vertex * columns.shape[1] + first, LANES) - load(level, 0, LANES))
+        else:
+            for lane in range(len(level)):
+                rows[row, lane] = columns[vertex, first + lane] - level[lane]
 
 
-@numba.njit(cache=True, parallel=True)
-def _copy_rows(source: np.ndarray, rows: np.ndarray, added: np.ndarray, target: np.ndarray, places: np.ndarray) -> None:
-    for index in numba.prange(len(rows)):
-        for lane in range(len(added)):
-            target[places[index], lane] = source[rows[index], lane] + added[lane]
+@numba.njit(cache=True, nogil=True)
+def _scatter(rows: np.ndarray, level: np.ndarray, columns: np.ndarray, vertices: np.ndarray, first: int) -> None:
+    for row, vertex in enumerate(vertices):
+        if len(level) == LANES:
+            store(columns, vertex * columns.shape[1] + first, load(rows, row * LANES, LANES) + load(level, 0, LANES))
+        else:
+            for lane in range(len(level)):
+                columns[vertex, first + lane] = rows[row, lane] + level[lane]
 
 
-@numba.njit(cache=True, parallel=True)
-def _next_term(
-    total: np.ndarray,
-    newer: np.ndarray,
-    older: np.ndarray,
-    starts: np.ndarray,
-    rings: np.ndarray,
-    weights: np.ndarray,
-    shifts: np.ndarray,
-    factor: np.float32,
-    coefficient: np.float32,
-) -> None:
-    """Chebyshev's recurrence: ``older`` becomes factor * operator(newer) - older, and is added to ``total``."""
-    one = np.float32(1)
-    for vertex in numba.prange(len(weights)):
-        weight = factor * weights[vertex]
-        _blend(older, vertex, -one, newer, vertex, factor * shifts[vertex])
-        for slot in range(starts[vertex], starts[vertex + 1]):
-            _blend(older, vertex, one, newer, rings[slot], weight)
-        _blend(total, vertex, one, older, vertex, coefficient)
+@numba.njit(cache=True, nogil=True)
+def _evaluate(
+    polynomial: np.ndarray, rows: np.ndarray, starts: np.ndarray, rings: np.ndarray, factors: np.ndarray, reach: int
+) -> np.ndarray:
+    """The polynomial of the maps in ``rows[0]``, by Chebyshev's recurrence, whose terms take turns in two rows.
 
-
-def _vector_blend(_: Any, target: Any, row: Any, kept: Any, source: Any, source_row: Any, added: Any) -> Any:
-    """``target[row] = kept * target[row] + added * source[source_row]``, for contiguous float32 rows of ``LANES``.
-
-    Written as vector instructions, since numba leaves a loop this short scalar, at a quarter of the speed.
+    No neighbour lies further than ``reach`` in memory. So each term follows the one before at that distance, in one
+    sweep over the mesh, and finds it in the cache.
     """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector, places, terms = ir.VectorType(ir.FloatType(), LANES), [], []
-        for array, index, factor in (arguments[:3], arguments[3:]):
-            data = context.make_array(signature.args[0])(context, builder, array).data
-            places.append(builder.gep(builder.bitcast(data, vector.as_pointer()), [index], source_etype=vector))
-            first = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
-            factors = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
-            terms.append(builder.fmul(factors, builder.load(places[-1], align=4, typ=vector), flags=["contract"]))
-        builder.store(builder.fadd(*terms, flags=["contract"]), places[0], align=4)
-
-    return numba.void(target, numba.intp, numba.float32, target, numba.intp, numba.float32), generate
-
-
-_blend: Any = intrinsic(_vector_blend)
+    total = rows[2]
+    for at in range(0, total.size, LANES):
+        store(rows[1], at, zeros(LANES))
+        store(total, at, load(rows[0], at, LANES) * polynomial[0])
+    for front in range(0, len(total) + len(polynomial) * reach, reach):
+        for degree in range(1, len(polynomial)):
+            newer, older, first = rows[1 - degree % 2], rows[degree % 2], front - degree * reach
+            twice, coefficient = np.float32(min(degree, 2)), polynomial[degree]
+            for vertex in range(max(first, 0), min(first + reach, len(total))):
+                row, at = np.uint32(vertex), vertex * LANES  # an unsigned index needs no test of its sign
+                ring = zeros(LANES)
+                for slot in range(starts[row], starts[row + np.uint32(1)]):
+                    ring += load(newer, rings[slot] * LANES, LANES)
+                mean = ring * factors[row, 0] + load(newer, at, LANES) * factors[row, 1]
+                term = mean * twice - load(older, at, LANES)
+                store(older, at, term)
+                store(total, at, load(total, at, LANES) + term * coefficient)
+    return total

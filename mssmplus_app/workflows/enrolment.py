@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pandas as pd
-
-from mssmplus_app.dataset.cohort import Cohort, select_cohort
+from mssmplus_app.cohort.roles import Cohort, select_cohort
 from mssmplus_app.dataset.freesurfer import subjects_dirs
 from mssmplus_app.dataset.inventory import ScanFiles, common_settings, find_features
 from mssmplus_app.dataset.selection import select
@@ -22,10 +20,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Enrolled:
-    """``people`` are the rows of the cohort that have a role, and ``files`` are theirs."""
+    """``files`` are those of the cohort's ``people``."""
 
     cohort: Cohort
-    people: pd.DataFrame
     files: list[ScanFiles]
     feature_settings: dict[str, Any]
 
@@ -70,7 +67,7 @@ class Enrolment:
             self._selected = self._select()
         checksums = {each.scan.name: self.store.checksum(each) for each in enrolled.files}
         table = enrolled.cohort.table.assign(checksum=enrolled.cohort.table["scan"].map(checksums))
-        return replace(enrolled, cohort=replace(enrolled.cohort, table=table), people=_with_a_role(table))
+        return replace(enrolled, cohort=replace(enrolled.cohort, table=table))
 
     def _select(self) -> Enrolled:
         cohort = select_cohort(self._scans, self.settings, self.problems, **self._options)
@@ -79,8 +76,8 @@ class Enrolment:
             quality=known.map(lambda each: each.quality, na_action="ignore"),
             freesurfer_version=known.map(lambda each: each.freesurfer_version, na_action="ignore"),
         )
-        people = _with_a_role(table)
-        return Enrolled(replace(cohort, table=table), people, [self.files[name] for name in people["scan"]], {})
+        cohort = replace(cohort, table=table)
+        return Enrolled(cohort, [self.files[name] for name in cohort.people["scan"]], {})
 
     def _faults(self, files: Sequence[ScanFiles]) -> dict[str, str]:
         faults, first_with = {}, dict[str, str]()
@@ -91,10 +88,6 @@ class Enrolment:
             elif (original := first_with.setdefault(self.store.checksum(each), name)) != name:
                 faults[name] = f"duplicate of {original}: their features are identical"
         return faults
-
-
-def _with_a_role(table: pd.DataFrame) -> pd.DataFrame:
-    return table[table["role"] != "excluded"].reset_index(drop=True)
 
 
 def _require_families(found: Sequence[ScanFiles], needed: FeatureSet, settings: Settings) -> None:

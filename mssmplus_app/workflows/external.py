@@ -1,6 +1,7 @@
 """``group --model``: score a cohort with a saved model and evaluate it, or adapt the model to a new site."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,19 +9,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.analyses.classify import write_evaluation
-from mssmplus_app.analyses.predictions import evaluate, prediction_table, score_in_batches
 from mssmplus_app.dataset.labels import listing
-from mssmplus_app.dataset.model_card import SEEN, describe_model
+from mssmplus_app.dataset.model_card import SEEN, cohort_digest, describe_model
+from mssmplus_app.dataset.selection import TRAINING_ROLES
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.devices import choose_device
 from mssmplus_app.models.ensemble import Ensemble
 from mssmplus_app.models.saving import load_model, save_model
 from mssmplus_app.settings import Settings
+from mssmplus_app.study.predictions import evaluate, prediction_table, score_in_batches, write_evaluation
 from mssmplus_app.workflows.enrolment import Enrolled, Enrolment
 from mssmplus_app.workflows.results import publish
-from mssmplus_app.workflows.scoring import cautions, columns_needed, match_model, mismatch
+from mssmplus_app.workflows.scoring import UNCHECKED, cautions, columns_needed, match_model, mismatch
 
 log = logging.getLogger(__name__)
 MIN_LOCAL_CONTROLS = 10
@@ -63,11 +64,11 @@ def apply_model(settings: Settings) -> Exit:
 
 
 def _score(model: Ensemble, enrolment: Enrolment, enrolled: Enrolled, folder: Path) -> dict[str, Any]:
-    people, probabilities, notes = enrolled.people.assign(fold="external"), [], []
+    people, probabilities, notes = enrolled.cohort.people.assign(fold="external"), [], []
     for batch, scores in score_in_batches(model, enrolment.store.features(enrolled.files), people):
         probabilities += scores.probabilities.tolist()
         notes += cautions(model, batch, scores.deviations)
-    seen = _trained_on(enrolment.settings, people)
+    seen = _trained_on(model, enrolment.settings, people)
     texts = ["; ".join([SEEN] * was_seen + own) or None for was_seen, own in zip(seen.tolist(), notes, strict=True)]
     predictions = prediction_table(model.method, people, np.array(probabilities)).assign(warnings=texts)
     judged = people["label"].notna() & ~seen
@@ -78,23 +79,19 @@ def _score(model: Ensemble, enrolment: Enrolment, enrolled: Enrolled, folder: Pa
         evaluate(predictions[judged], people[judged], protocol) if people["label"][judged].nunique() == 2 else None
     )
     write_evaluation(folder / "classification", _with_unscored(predictions, enrolled), evaluation, people[judged])
-    warnings = [f"{seen.sum():,} of these people trained the model. They are scored, but not evaluated."] * bool(
-        seen.any()
-    )
-    if evaluation is None and people["diagnosis"].notna().any() and len(people) > 1:
-        groups, trained = (
-            " and ".join(each) for each in (enrolment.settings.groups, model.card["Population"]["Groups"])
-        )
-        warnings.append(
-            f"No metrics: they need new people of both --groups, {groups}. The model tells {trained} apart."
-        )
-    if unusual := sum(any(note != "quality is unchecked" for note in own) for own in notes):
-        warnings.append(
-            f"{unusual:,} of {len(people):,} people lie outside the training population; predictions.tsv says how."
-        )
-    for warning in warnings:
-        log.warning("Warning: %s", warning)
-    return {"warnings": warnings}
+    return {"warnings": list(_warnings(model, enrolment.settings, people, seen, notes, evaluation is not None))}
+
+
+def _warnings(
+    model: Ensemble, settings: Settings, people: pd.DataFrame, seen: pd.Series, notes: list[list[str]], evaluated: bool
+) -> Iterator[str]:
+    if seen.any():
+        yield f"{seen.sum():,} of these people trained the model. They are scored, but not evaluated."
+    if not evaluated and people["diagnosis"].notna().any() and len(people) > 1:
+        groups, trained = (" and ".join(each) for each in (settings.groups, model.card["Population"]["Groups"]))
+        yield f"No metrics: they need new people of both --groups, {groups}. The model tells {trained} apart."
+    if unusual := sum(any(note != UNCHECKED for note in own) for own in notes):
+        yield f"{unusual:,} of {len(people):,} people lie outside the training population; predictions.tsv says how."
 
 
 def _with_unscored(predictions: pd.DataFrame, enrolled: Enrolled) -> pd.DataFrame:
@@ -110,22 +107,34 @@ def _with_unscored(predictions: pd.DataFrame, enrolled: Enrolled) -> pd.DataFram
     return pd.concat([predictions, rows], ignore_index=True)
 
 
-def _trained_on(settings: Settings, people: pd.DataFrame) -> pd.Series:
-    """A model holds nothing about any person, but while it lies in its run's folder that run's cohort can tell."""
+def _trained_on(model: Ensemble, settings: Settings, people: pd.DataFrame) -> pd.Series:
+    """A model holds nothing about any person, but the runs that trained or adapted it do, in their ``cohort.tsv``."""
     assert settings.model
-    path = settings.model.resolve().parent.parent / "cohort.tsv"
-    if not path.is_file():
-        return pd.Series(False, people.index)
-    training = pd.read_csv(path, sep="\t", dtype=str).query("role in ('analysis', 'age_reference')")
-    same_output = path.is_relative_to(settings.output_dir.resolve())  # there, one label is one person
-    known = set(training["checksum"].str.split("-").explode())
-    same_scan = people["checksum"].map(lambda checksums: known.issuperset(checksums.split("-")))
-    return same_scan | (same_output & people["participant_id"].isin(training["participant_id"]))
+    own_run, output = settings.model.resolve().parent.parent, settings.output_dir.resolve()
+    runs = {own_run, *output.glob("group/*"), *(own_run.parent.glob("*") if own_run.parent.name == "group" else ())}
+    seen = pd.Series(False, people.index)
+    for run in runs:
+        training = _training_people(run / "cohort.tsv")
+        if run == own_run or cohort_digest(training) in model.card.get("TrainedOn", []):
+            known = set(training["checksum"].str.split("-").explode())
+            seen |= people["checksum"].str.split("-").map(known.issuperset)
+            if run.is_relative_to(output):  # there, one label is one person
+                seen |= people["participant_id"].isin(training["participant_id"])
+    return seen
+
+
+def _training_people(path: Path) -> pd.DataFrame:
+    columns = ["participant_id", "role", "checksum"]
+    try:
+        table = pd.read_csv(path, sep="\t", dtype=str, usecols=columns)
+    except (OSError, ValueError):  # not the folder of a run
+        return pd.DataFrame(columns=columns, dtype=str)
+    return table[table["role"].isin(TRAINING_ROLES)]
 
 
 def _local_controls(model: Ensemble, enrolled: Enrolled) -> Enrolled:
     """Only the controls of sites that the model does not know keep their role."""
-    batch, people = model.protocol.batch, enrolled.people
+    batch, people = model.protocol.batch, enrolled.cohort.people
     if not batch:
         raise InputError("--adapt needs a model that was trained with --harmonize.", Exit.USAGE)
     is_usable = (people["label"] == 0) & (people["age"].notna() | (model.card["Population"]["AgeRange"] is None))
@@ -142,15 +151,16 @@ def _local_controls(model: Ensemble, enrolled: Enrolled) -> Enrolled:
     unused = (table["role"] != "excluded") & ~table["scan"].isin(chosen["scan"])
     table.loc[unused, ["role", "reason"]] = "excluded", f"not one of enough controls of a new {batch}"
     files = [enrolled.files[row] for row in chosen.index]
-    return replace(enrolled, cohort=replace(enrolled.cohort, table=table), people=chosen, files=files)
+    return replace(enrolled, cohort=replace(enrolled.cohort, table=table), files=files)
 
 
 def _adapt(model: Ensemble, enrolment: Enrolment, enrolled: Enrolled, folder: Path) -> dict[str, Any]:
-    controls, name = enrolled.people, f"{model.method.feature_set.name}_{model.method.model}"
+    controls, name = enrolled.cohort.people, f"{model.method.feature_set.name}_{model.method.model}"
     added = controls[model.protocol.batch].value_counts().to_dict()
     population = model.card["Population"]
     counts = {column: controls[column].value_counts().to_dict() | own for column, own in population["Counts"].items()}
     card = model.card | {
+        "TrainedOn": [*model.card.get("TrainedOn", []), cohort_digest(controls)],
         "AdaptedTo": model.card.get("AdaptedTo", {}) | added,
         "Population": population | {"Counts": counts},
     }

@@ -17,10 +17,10 @@ from mssmplus_app.dataset.store import Page, StoredFeatures, read_family, write_
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.errors import InputError
 from mssmplus_app.features import FAMILIES, FeatureSet
+from mssmplus_app.jobs.dispatch import run_all
+from mssmplus_app.jobs.job import Job, fingerprint
 from mssmplus_app.resources import GB
 from mssmplus_app.settings import Settings
-from mssmplus_app.workflows.dispatch import run_all
-from mssmplus_app.workflows.jobs import Job, fingerprint
 
 PAGE_WIDTHS = {"fsaverage": 32, "fsaverage6": 128, "fsaverage5": 256}
 WORTH_WORKERS_GB = 0.5
@@ -76,6 +76,10 @@ class Store:
                 by_page[slot.folder / "values.f32", slot.width].append((slot.column, row))
             pages += [Page(path, family, width, *np.array(places).T) for (path, width), places in by_page.items()]
         return StoredFeatures(tuple(pages), self.feature_set, self.template.n_cortex, len(files))
+
+    def missing(self, files: Sequence[ScanFiles]) -> dict[str, list[Sequence[int]]]:
+        """By family and scan, the cortex vertices that had no value of their own."""
+        return {family: [self.slot(each, family).missing for each in files] for family in self.feature_set.families}
 
     def slot(self, files: ScanFiles, family: str) -> Slot:
         return self._slots[self._key(files, family)]

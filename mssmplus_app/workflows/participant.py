@@ -13,14 +13,14 @@ from mssmplus_app.dataset.origin import Origin
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.template import Template, find_template
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.jobs import costs
+from mssmplus_app.jobs.dispatch import run_jobs
 from mssmplus_app.progress import progress
 from mssmplus_app.reports.participant import write_report
 from mssmplus_app.resources import Resources
 from mssmplus_app.settings import Settings
-from mssmplus_app.workflows import costs
-from mssmplus_app.workflows.dispatch import run_jobs
-from mssmplus_app.workflows.measure import Measurement
-from mssmplus_app.workflows.reconall import ReconAll
+from mssmplus_app.workflows.reconall import RECON_ALL_COST, ReconAll
+from mssmplus_app.workflows.scan import Measurement
 from mssmplus_app.workflows.scoring import match_model
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class ParticipantRun:
     def _require_recon_all(self, task: ReconAll, reconstructions: Reconstructions, begun: bool) -> None:
         try:
             task.require_means()
-            self.resources.require(costs.RECON_ALL.memory_gb, "recon-all")
+            self.resources.require(RECON_ALL_COST.memory_gb, "recon-all")
         except InputError as error:
             unfinished = f"{task.reconstruction.folder} is unfinished, or its T1w images have changed."
             raise InputError(
@@ -131,7 +131,7 @@ class ParticipantRun:
         if not tasks:
             return
         log.info("Running recon-all on %s. Each takes hours; the logs are in %s.", _scans(tasks), tasks[0].subjects_dir)
-        causes = run_jobs(tasks, self.settings, "recon-all", memory_gb=costs.RECON_ALL.memory_gb)
+        causes = run_jobs(tasks, self.settings, "recon-all", memory_gb=RECON_ALL_COST.memory_gb)
         self._fail({task.scan: causes[task.name] for task in tasks if task.name in causes})
         self.to_measure += [self._measurement(t.scan, t.reconstruction) for t in tasks if t.name not in causes]
 
@@ -143,7 +143,7 @@ class ParticipantRun:
         jobs = {each.scan: each.job(output) for each in measurements}
         pending = [each for each in measurements if not jobs[each.scan].is_done()]
         log.info("Measuring %s; %d done before.", _scans(pending), len(jobs) - len(pending))
-        memory_gb = max((costs.of(each).memory_gb for each in pending), default=0)
+        memory_gb = max((each.cost.memory_gb for each in pending), default=0)
         causes = run_jobs([jobs[each.scan] for each in pending], self.settings, "Measuring", memory_gb=memory_gb)
         self._fail({scan: causes[scan.name] for scan in jobs if scan.name in causes})
         finished = [scan for scan in jobs if scan.name not in causes]
@@ -163,7 +163,7 @@ class ParticipantRun:
         counts = len(pending), len(self.to_reconstruct), len(self.to_measure) - len(pending), len(self.failed)
         log.info("To measure: %d. To reconstruct first: %d. Done before: %d. Not usable: %d.", *counts)
         later = [self._measurement(task.scan, task.reconstruction) for task in self.to_reconstruct]
-        stages = [[costs.RECON_ALL] * len(later), [costs.of(each) for each in (*pending, *later)]]
+        stages = [[RECON_ALL_COST] * len(later), [each.cost for each in (*pending, *later)]]
         log.info("%s Nothing was written.", costs.describe(stages, self.resources, self.settings.output_dir))
 
     def summarise(self) -> None:

@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.analyses.explanations import by_region, by_supervertex
+from mssmplus_app.cohort.phenotype import describe
 from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.formats import write_maps
 from mssmplus_app.dataset.inventory import ScanFiles
 from mssmplus_app.dataset.model_card import describe_model
-from mssmplus_app.dataset.phenotype import describe
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.store import read_family
+from mssmplus_app.dataset.surface_maps import write_cortex_maps
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.jobs.job import Job, fingerprint
 from mssmplus_app.models.ensemble import Ensemble, Scores
+from mssmplus_app.models.patches import by_region
 from mssmplus_app.models.saving import load_model
 from mssmplus_app.progress import progress
 from mssmplus_app.reports.participant import write_report
 from mssmplus_app.reports.patient import write_patient_section
 from mssmplus_app.settings import Settings
-from mssmplus_app.workflows.jobs import Job, fingerprint
 from mssmplus_app.workflows.scoring import cautions, columns_needed, mismatch
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def _write(model: Ensemble, model_name: str, files: ScanFiles, person: pd.DataFr
     try:
         scores = _score(model, files, person)
         notes = cautions(model, person, scores.deviations)[0]
-        regions = _write_explanation(model, scores, folder / scan.name)
+        regions = _write_explanation(model, scores, folder, f"{scan.name}_")
     except InputError as error:
         notes = [str(error)]
     result: dict[str, Any] = {
@@ -85,21 +85,16 @@ def _score(model: Ensemble, files: ScanFiles, person: pd.DataFrame) -> Scores:
     return model.score(maps.T[..., None], person)
 
 
-def _write_explanation(model: Ensemble, scores: Scores, stem: Path) -> pd.DataFrame:
+def _write_explanation(model: Ensemble, scores: Scores, folder: Path, prefix: str) -> pd.DataFrame:
     """Write the deviations, attribution and attention of one person, and return the table of regions."""
     patches, reading = model.patches, scores.reading
     parts = {"attribution": reading.attributions, "attention": reading.attention}
     maps = {name: values[0] for name, values in parts.items() if values is not None}
     deviations = dict(zip(model.method.feature_set.maps, scores.deviations[0].T, strict=True))
     for kind, arrays in ({"deviation": deviations} | {name: {name: values} for name, values in maps.items()}).items():
-        painted = {name: patches.paint(values) for name, values in arrays.items()}
-        for side in patches.template:
-            path = Path(f"{stem}_hemi-{side.hemi}_space-{side.space}_desc-{kind}_prediction.shape.gii")
-            write_maps(path, side.hemi, {name: meshes[side.hemi] for name, meshes in painted.items()})
-    table = by_supervertex(patches, maps)
-    write_table(
-        Path(f"{stem}_desc-supervertices_prediction.tsv"),
-        table.assign(**{f"z_{name}": z for name, z in deviations.items()}),
-    )
-    write_table(Path(f"{stem}_desc-regions_prediction.tsv"), regions := by_region(table))
+        spread = {name: patches.spread(values) for name, values in arrays.items()}
+        write_cortex_maps(folder, patches.template, f"desc-{kind}_prediction.shape", spread, prefix)
+    table = patches.explained(maps).assign(**{f"z_{name}": z for name, z in deviations.items()})
+    write_table(folder / f"{prefix}desc-supervertices_prediction.tsv", table)
+    write_table(folder / f"{prefix}desc-regions_prediction.tsv", regions := by_region(table))
     return regions

@@ -18,10 +18,13 @@ from mssmplus_app.dataset.freesurfer import Reconstruction, absence, own_subject
 from mssmplus_app.dataset.origin import content_mark
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.errors import InputError
+from mssmplus_app.jobs.costs import Cost
 from mssmplus_app.settings import Settings
+from mssmplus_app.threads import given_threads
 
 STAGES = ("autorecon1", "autorecon2", "autorecon3")
 MAX_FIELD_OF_VIEW_MM = 256
+RECON_ALL_COST = Cost(7 * 3600, 4.0, 0.35)  # usual figures for version 7; not measured here
 # Our end of the pipe closes however this process ends; the shell then kills recon-all and all that it has started.
 END_WITH_PIPE = "exec 3<&0 </dev/null; (read _ <&3; kill -s KILL 0) & "
 
@@ -143,7 +146,7 @@ class ReconAll:
             def _is_resuming(self) -> bool:  # nipype would skip each step whose files exist, whole or not
                 return False
 
-        threads = int(os.environ.get("OMP_NUM_THREADS", 1))
+        threads = given_threads()
         interface = WholeStage(
             subject_id=self.name, subjects_dir=self.subjects_dir, directive=STAGES[stage], openmp=threads
         )

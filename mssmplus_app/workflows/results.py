@@ -11,10 +11,10 @@ import pandas as pd
 
 from mssmplus_app.dataset.derivatives import DEMO_NAME, GENERATED_BY, describe_output
 from mssmplus_app.dataset.files import write_json, write_table
+from mssmplus_app.jobs.job import Job, fingerprint
 from mssmplus_app.reports.group import write_group_report
 from mssmplus_app.settings import Settings
 from mssmplus_app.workflows.enrolment import Enrolled, Enrolment
-from mssmplus_app.workflows.jobs import Job, fingerprint
 
 log = logging.getLogger(__name__)
 SIMULATED = "These people are simulated. The numbers say nothing about accuracy on patients."
@@ -23,7 +23,7 @@ SIMULATED = "These people are simulated. The numbers say nothing about accuracy 
 def publish(
     enrolment: Enrolment, enrolled: Enrolled, depends_on: Any, analyse: Callable[[Path], Mapping[str, Any]]
 ) -> None:
-    """Fill ``group/NAME``. ``analyse`` writes its results into a folder and returns facts for ``analysis.json``."""
+    """Fill ``group/NAME``. ``analyse`` writes its results into a folder and returns its ``warnings`` and facts."""
     settings, cohort = enrolment.settings, enrolled.cohort
     options, quality = _options(settings), _quality_table(enrolment, cohort.table)
     digest = fingerprint(options, cohort.table.to_json(), quality.to_json(), enrolment.template.record, depends_on)
@@ -31,17 +31,19 @@ def publish(
     def write(folder: Path) -> None:
         write_table(folder / "cohort.tsv", cohort.table.drop(columns="scan").astype({"label": "Int64"}))
         write_table(folder / "quality.tsv", quality)
-        facts = {
+        is_simulated = any(each.record.get("Dataset") == DEMO_NAME for each in enrolled.files)
+        facts: dict[str, Any] = {
             "GeneratedBy": [GENERATED_BY],
             "settings": options,
             "template": enrolment.template.record,
             "feature_settings": enrolled.feature_settings,
             "covariates": cohort.covariates,
             "harmonized_column": cohort.batch,
-            "notes": [SIMULATED] * any(each.record.get("Dataset") == DEMO_NAME for each in enrolled.files)
-            + [*cohort.notes],
+            "notes": [SIMULATED, *cohort.notes] if is_simulated else cohort.notes,
             **analyse(folder),
         }
+        for warning in facts["warnings"]:
+            log.warning("Warning: %s", warning)
         write_json(folder / "analysis.json", facts)
         write_group_report(folder, enrolment.template)
         if job.folder.exists() and job.read_receipt().get("fingerprint") != digest:

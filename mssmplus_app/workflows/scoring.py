@@ -15,6 +15,8 @@ from mssmplus_app.settings import Settings
 if TYPE_CHECKING:
     from mssmplus_app.models.ensemble import Ensemble
 
+UNCHECKED = "quality is unchecked"
+
 
 def match_model(settings: Settings) -> Settings:
     """The settings with the model's space, and with gyrification computed if the model had it so."""
@@ -64,5 +66,5 @@ def cautions(model: "Ensemble", people: pd.DataFrame, deviations: np.ndarray) ->
             own.append(f"not harmonised: the model does not know this {batch} (see --adapt)")
         if unusual := [family for family, usual in model.usual_distances.items() if distances[family][row] > usual]:
             own.append(f"the features lie outside the training population ({', '.join(unusual)})")
-        found.append(own + ["quality is unchecked"] * (person["quality"] == "unchecked"))
+        found.append(own + [UNCHECKED] * (person["quality"] == "unchecked"))
     return found

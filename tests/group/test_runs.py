@@ -35,7 +35,7 @@ def describe(lab, subject, **content):
 def test_the_same_seed_gives_the_same_tables_with_any_number_of_workers(lab, tmp_path, monkeypatch):
     options = "--features", "thickness+sulc", "--models", "sv-vit", "linear"
     first = lab.results(*options, name="a")
-    monkeypatch.setattr("mssmplus_app.analyses.fits.WORTH_WORKERS_S", 0)
+    monkeypatch.setattr("mssmplus_app.study.experiment.WORTH_WORKERS_S", 0)
     second, third = (
         lab.results(*options, "-w", tmp_path, "--nprocs", 2, name="b"),
         lab.results(*options, "--seed", 1, name="c"),
@@ -171,7 +171,7 @@ def test_a_dry_run_writes_nothing(lab, capsys):
         ([*QUICK, "--analyses", "vendors"], "needs two vendors"),
         ([*QUICK, "--supervertices", "5"], "--supervertices 5"),
         ([*QUICK, "--device", "cuda:7"], "--device cpu"),
-        ([*QUICK, "--mem-gb", "1"], "Raise --mem-gb"),
+        ([*QUICK, "--mem-gb", "1", "--permutations", "200000"], "Raise --mem-gb"),
         ([*QUICK, "--adapt"], "--model"),
     ],
 )

@@ -8,9 +8,9 @@ import pytest
 
 from mssmplus_app.dataset.formats import read_maps
 from mssmplus_app.errors import InputError
+from mssmplus_app.jobs.dispatch import KILLED, run_jobs
+from mssmplus_app.jobs.job import Job, fingerprint
 from mssmplus_app.settings import Settings
-from mssmplus_app.workflows.dispatch import KILLED, run_jobs
-from mssmplus_app.workflows.jobs import Job, fingerprint
 
 
 def writer(name, text):

@@ -94,26 +94,3 @@ class SVViT(nn.Module):
             scores = nn.functional.pad(scores[..., 0], (0, 1))[:, self.members]  # the padding, -1, reads the added 0
         embedded = self.embed(scores)
         return (embedded if self.gain is None else embedded * (1 + GAIN_RATE * self.gain)) + self.position
-
-
-class RegionalSVViT(SVViT):
-    """Each region's summary attends to its own supervertices; the encoder then sees the summaries alone."""
-
-    def __init__(self, patches: Patches, recipe: Recipe) -> None:
-        super().__init__(patches, recipe)
-        inside = nn.functional.one_hot(torch.tensor(patches.regions)).T.float()  # (n_regions, n_patches)
-        self.mean = nn.Buffer(inside / inside.sum(1, keepdim=True), persistent=False)
-        self.mask = nn.Buffer(inside.log(), persistent=False)
-        self.summarize = Block(recipe)
-
-    def forward(self, scores: Tensor) -> Tensor:
-        return self.encoder(self.summarize(*self._regional_question(scores)), (self.mask + self.prior).logsumexp(1))
-
-    def attention(self, scores: Tensor) -> Tensor:
-        question = self._regional_question(scores)
-        on_regions = self.encoder.attention(self.summarize(*question), (self.mask + self.prior).logsumexp(1))
-        return (on_regions[:, None] @ self.summarize.attention(*question))[:, 0]
-
-    def _regional_question(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        tokens = self.tokens(scores)
-        return self.mean @ tokens, tokens, self.mask + self.prior

@@ -3,11 +3,12 @@
 import pandas as pd
 
 from mssmplus_app.features import FAMILIES
+from mssmplus_app.models.catalogue import MODELS
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.blocks import Blocks, Finding, Table, Text
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.sections.classification import DELTAS, RANKING
-from mssmplus_app.reports.wording import MODEL_TITLES, count, estimates, method_title, numbers, prose, series, set_title
+from mssmplus_app.reports.wording import count, estimates, method_title, numbers, prose, series, set_title
 
 
 def sweep(results: Results) -> Blocks:
@@ -17,7 +18,7 @@ def sweep(results: Results) -> Blocks:
         style="warning",
     )
     for model, table in results.table("sweep/metrics.tsv").groupby("model", sort=False):
-        best, title = table.loc[table["rank"].idxmin()], MODEL_TITLES[model]
+        best, title = table.loc[table["rank"].idxmin()], MODELS[model].title
         close = (table["auroc"] >= best["auroc_low"]).sum() - 1
         yield Finding(
             f"Of {count(len(table), 'combination')} of features, {prose(method_title(best['features'], model))} ranked "

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pandas as pd
 
+from mssmplus_app.dataset.surface_maps import statistic_ending
 from mssmplus_app.reports.blocks import Blocks, Table, Text
 from mssmplus_app.reports.results import Results, rows_of
 from mssmplus_app.reports.sheets import Panel, Scale, draw_sheet
@@ -43,8 +44,7 @@ def explanation_panels(results: Results, statistic: str) -> list[Panel]:
     """The main feature set's maps, for each model that has them."""
     table, name, maps = results.table(REGIONS), results.main_set, {}
     for model in table["model"].unique():
-        ending = f"desc-{name}_model-{model.replace('-', '')}_stat-{statistic}_statmap.shape"
-        if values := results.surface_map("explanations", ending):
+        if values := results.surface_map("explanations", statistic_ending(name, statistic, model=model)):
             maps[method_title(name, model)] = values
     if not maps:
         return []

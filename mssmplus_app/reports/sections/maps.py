@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from mssmplus_app.dataset.surface_maps import statistic_ending
 from mssmplus_app.features import FAMILIES, FeatureSet
 from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table
 from mssmplus_app.reports.results import Results
@@ -44,8 +45,7 @@ def cluster_panels(results: Results, summary: pd.DataFrame) -> list[Panel]:
     maps = {}
     for row in summary.itertuples():
         r2, corrected = (
-            results.surface_map(row.folder, f"desc-{row.features}_stat-{name}_statmap.shape")
-            for name in ("r2", "logpcorr")
+            results.surface_map(row.folder, statistic_ending(row.features, name)) for name in ("r2", "logpcorr")
         )
         if r2 and corrected:
             extent = f"{row.significant_share:.1%} of cortex" if row.n_clusters else "no cluster"
@@ -94,7 +94,7 @@ def _effects(results: Results, name: str) -> Blocks:
     kinds = {"d": f"Cohen's d, {results.case} less {results.control}", "weight": "PLS weight"}
     columns = []
     for statistic, label in kinds.items():
-        endings = [f"desc-{name}_feature-{each.replace('_', '')}_stat-{statistic}_statmap.shape" for each in features]
+        endings = [statistic_ending(name, statistic, feature=each) for each in features]
         if maps := [values for ending in endings if (values := results.surface_map("maps", ending))]:
             scale = Scale.covering(label, maps, signed=True)
             titles = [f"{FAMILIES[each].title if each in FAMILIES else each}: {statistic}" for each in features]

@@ -6,11 +6,12 @@ from typing import Any
 
 from mssmplus_app.dataset.files import write_text
 from mssmplus_app.features import FAMILIES, FeatureSet
+from mssmplus_app.models.catalogue import MODELS
 from mssmplus_app.models.evaluation import RESAMPLES
 from mssmplus_app.reports.blocks import Blocks, References, Text
 from mssmplus_app.reports.page import render
 from mssmplus_app.reports.results import Results
-from mssmplus_app.reports.wording import MODEL_TITLES, prose, series, set_title
+from mssmplus_app.reports.wording import prose, series, set_title
 
 # The text cites one as [@key]; they are numbered as they first appear.
 SOURCES = {
@@ -52,4 +53,4 @@ def _context(results: Results) -> Iterator[tuple[str, Any]]:
     yield "sets", [prose(set_title(name)) + f" ({series(parts)})" * (len(parts) > 1) for name, parts in sets.items()]
     tables = [f"{folder}/metrics.tsv" for folder in ("classification", "sweep", "ablation", "vendors")]
     yield "models", {model for name in tables if results.has(name) for model in results.table(name)["model"]}
-    yield from {"series": series, "model_titles": MODEL_TITLES, "resamples": RESAMPLES}.items()
+    yield from {"series": series, "catalogue": MODELS, "resamples": RESAMPLES}.items()

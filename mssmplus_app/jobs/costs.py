@@ -4,40 +4,20 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from mssmplus_app.features import FAMILIES
+from mssmplus_app.jobs.dispatch import RESERVED_GB, count_workers
 from mssmplus_app.resources import GB, Resources
-from mssmplus_app.settings import SPACES
-from mssmplus_app.workflows.dispatch import RESERVED_GB, count_workers
 
-if TYPE_CHECKING:
-    from mssmplus_app.workflows.measure import Measurement
-
-USUAL_SURFACE_BYTES = 5e6  # about 140,000 vertices
 START_S = 3.0
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one job on one core."""
+    """Of one job, on its share of the processors."""
 
     seconds: float
     memory_gb: float
     disk_gb: float
-
-
-RECON_ALL = Cost(7 * 3600, 4.0, 0.35)  # usual figures for version 7; not measured here
-
-
-def of(measurement: "Measurement") -> Cost:
-    white = measurement.reconstruction.file("L", "white")
-    size = min(white.stat().st_size / USUAL_SURFACE_BYTES, 15) if white.is_file() else 1
-    values = 2 * SPACES[measurement.template.space] * sum(len(family.maps) for family in FAMILIES.values())
-    seconds, memory_gb = 0.1 + 0.3 * size, 0.35 + 0.15 * size
-    if measurement.compute_lgi:
-        seconds, memory_gb = seconds + 25 * size, memory_gb + 0.3 * max(size, 1)
-    return Cost(seconds, memory_gb, (values * 4 * 4 / 3 + 2e6) / GB)  # float32 in base64, and the report
 
 
 def describe(stages: Sequence[Sequence[Cost]], resources: Resources, output_dir: Path) -> str:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from mssmplus_app.jobs.costs import Cost
 from mssmplus_app.models.inputs import Method
-from mssmplus_app.resources import GB
-from mssmplus_app.stats.permutation import PRODUCT_VALUES
-from mssmplus_app.workflows.costs import Cost
+from mssmplus_app.resources import GB, Resources
+from mssmplus_app.settings import Settings
+from mssmplus_app.surface.tiles import TILE_SIZE
 
 PROCESS_GB = 0.5  # Python with torch loaded
 STREAMING_GB = 0.3  # the blocks on their way through
@@ -50,9 +51,21 @@ def of_fit(method: Method, size: Size) -> Cost:
     return Cost(seconds, PROCESS_GB + size.fold_gb + memory / GB, 0.001)
 
 
-def of_maps(size: Size, n_sets: int, permutations: int, cluster_p: float) -> Cost:
-    passes = size.vertices / 2 * permutations * cluster_p
-    memory = 24 * permutations * size.people + passes * (4 * n_sets + 16) + 12 * PRODUCT_VALUES["cpu"]
-    memory += size.vertices * (size.maps * n_sets * 40 + 2400)  # the results, and a page being smoothed
-    seconds = size.values * (permutations * 1.2e-11 + 4e-8) + size.vertices * permutations * n_sets * 1e-8
-    return Cost(seconds, PROCESS_GB + 2 * STREAMING_GB + memory / GB, 2 * size.values / GB)
+def of_maps(size: Size, settings: Settings, threads: int) -> Cost:
+    n_sets, permutations = len(settings.features), settings.permutations
+    # How much of the smoothed maps is left once each tile is reduced to its patterns; see surface/tiles.py.
+    patterns = 30 + 4e6 / max(settings.fwhm**2, 1) / (size.vertices / 350)
+    share = min(patterns / TILE_SIZE, 1) if patterns < 200 and size.people > 130 and not settings.published else 1
+    products = size.vertices * size.maps * permutations * share * (size.people + TILE_SIZE * (share < 1))
+    seconds = size.values * 2e-8 + products * 1e-11 + size.vertices * permutations * n_sets * 4e-9
+    passes = size.vertices / 2 * permutations * settings.cluster_p
+    memory = 12 * permutations * size.people + 4 * n_sets * passes + size.vertices * (size.maps * n_sets * 50 + 1500)
+    smoothing, testing = size.vertices * 1000 * (1 + share), 4 * TILE_SIZE * (n_sets * permutations + 33 * size.people)
+    memory += threads * (1e8 + max(smoothing, testing)) + min(threads, n_sets) * 16 * passes
+    return Cost(seconds / threads, PROCESS_GB + memory / GB, 2 * size.values * share / GB)
+
+
+def mapping_threads(size: Size, settings: Settings, resources: Resources) -> int:
+    """As many as the processors and the memory allow."""
+    counts = range(1, resources.cpus + 1)
+    return max((n for n in counts if of_maps(size, settings, n).memory_gb <= resources.memory_gb), default=1)

@@ -1,16 +1,16 @@
 """What drove the scores: attribution and attention, by supervertex and by region."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.analyses.fits import Experiment
 from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.formats import write_maps
+from mssmplus_app.dataset.surface_maps import statistic_ending, write_cortex_maps
 from mssmplus_app.models.inputs import Method
-from mssmplus_app.models.patches import Patches
+from mssmplus_app.models.patches import by_region
+from mssmplus_app.study.experiment import Experiment
 
 
 def write_explanations(folder: Path, experiment: Experiment, methods: Sequence[Method]) -> None:
@@ -25,25 +25,11 @@ def write_explanations(folder: Path, experiment: Experiment, methods: Sequence[M
         }
         if not maps:
             continue
-        folder.mkdir(exist_ok=True)
-        described = (
-            f"space-{patches.template.space}_desc-{method.feature_set.name}_model-{method.model.replace('-', '')}"
-        )
         for name, values in maps.items():
-            for hemi, painted in patches.paint(values).items():
-                write_maps(folder / f"hemi-{hemi}_{described}_stat-{name}_statmap.shape.gii", hemi, {name: painted})
-        tables.append(by_supervertex(patches, maps).assign(features=method.feature_set.name, model=method.model))
+            ending = statistic_ending(method.feature_set.name, name, model=method.model)
+            write_cortex_maps(folder, patches.template, ending, {name: patches.spread(values)})
+        tables.append(patches.explained(maps).assign(features=method.feature_set.name, model=method.model))
     if tables:
         table = pd.concat(tables).set_index(["features", "model"]).reset_index()
         write_table(folder / "supervertices.tsv", table)
         write_table(folder / "regions.tsv", by_region(table, "features", "model"))
-
-
-def by_supervertex(patches: Patches, maps: Mapping[str, np.ndarray]) -> pd.DataFrame:
-    return patches.table().assign(**{name: maps.get(name, np.nan) for name in ("attribution", "attention")})
-
-
-def by_region(table: pd.DataFrame, *keys: str) -> pd.DataFrame:
-    """Sums over each region's supervertices."""
-    regions = table.groupby([*keys, "hemi", "region"], sort=False)[["n_vertices", "attribution", "attention"]]
-    return regions.sum(min_count=1).reset_index()

@@ -1,10 +1,12 @@
 """Tables of predictions, and what is needed to judge them."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from mssmplus_app.dataset.files import write_table
 from mssmplus_app.dataset.store import StoredFeatures
 from mssmplus_app.models.ensemble import Ensemble, Scores
 from mssmplus_app.models.evaluation import Evaluation
@@ -15,6 +17,7 @@ from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.design import Overlap
 
 PEOPLE_AT_ONCE = 256
+AGE_BANDS = {"under 65": 0, "65 to 74": 65, "75 and over": 75}
 
 
 def prediction_table(method: Method, people: pd.DataFrame, probabilities: np.ndarray) -> pd.DataFrame:
@@ -26,6 +29,20 @@ def prediction_table(method: Method, people: pd.DataFrame, probabilities: np.nda
 
 def evaluate(predictions: pd.DataFrame, people: pd.DataFrame, protocol: Protocol) -> Evaluation:
     return Evaluation(predictions, _scoring_weights(people, protocol), protocol.seed)
+
+
+def write_evaluation(
+    folder: Path, predictions: pd.DataFrame, evaluation: Evaluation | None, people: pd.DataFrame
+) -> pd.DataFrame:
+    """Write the predictions and, where they can be evaluated, their scores. Returns the table of metrics."""
+    write_table(folder / "predictions.tsv", predictions)
+    if evaluation is None:
+        return pd.DataFrame()
+    ages = pd.cut(people["age"], [*AGE_BANDS.values(), np.inf], right=False, labels=list(AGE_BANDS))
+    write_table(folder / "subgroups.tsv", evaluation.subgroups(people[["sex", "vendor"]].assign(age=ages)))
+    write_table(folder / "differences.tsv", evaluation.differences(_baseline_pairs(list(evaluation.probabilities))))
+    write_table(folder / "metrics.tsv", metrics := evaluation.table())
+    return metrics
 
 
 def group_means(people: pd.DataFrame, protocol: Protocol) -> np.ndarray:
@@ -42,7 +59,7 @@ def score_in_batches(
         yield people.iloc[batch], model.score(own, people.iloc[batch], explain=False)
 
 
-def baseline_pairs(keys: Sequence[tuple[str, str]]) -> list[tuple[tuple[str, str], tuple[str, str]]]:
+def _baseline_pairs(keys: Sequence[tuple[str, str]]) -> list[tuple[tuple[str, str], tuple[str, str]]]:
     """Each model against the baselines on the same features, and against itself on thickness alone."""
     pairs = [
         (key, baseline)

@@ -1,36 +1,27 @@
-"""All that the analyses of one group run share."""
+"""A group run whose features are in the store."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from mssmplus_app.analyses.methods import methods_of
-from mssmplus_app.dataset.cohort import Cohort
 from mssmplus_app.dataset.store import StoredFeatures
-from mssmplus_app.dataset.template import Template
-from mssmplus_app.models.config import Config
 from mssmplus_app.models.fold import Protocol
-from mssmplus_app.models.inputs import Method
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.settings import Settings
+from mssmplus_app.study.plan import Plan
 
 
-@dataclass
-class Study:
-    """``people`` are the rows of the cohort that have a role; ``features`` and ``missing`` follow their order."""
+@dataclass(frozen=True)
+class Study(Plan):
+    """``features`` and ``missing`` follow the order of ``people``. The analyses add to ``facts`` and ``warnings``."""
 
-    settings: Settings
-    config: Config
-    template: Template
-    cohort: Cohort
-    people: pd.DataFrame
     features: StoredFeatures
-    missing: dict[str, list[Any]]  # by family and person: the cortex vertices without a value of their own
+    missing: Mapping[str, Sequence[Sequence[int]]]  # by family and person: the cortex vertices that were filled in
     feature_settings: dict[str, Any]
-    facts: dict[str, Any] = field(default_factory=dict)  # what the analyses did, for analysis.json and the report
+    facts: dict[str, Any] = field(default_factory=lambda: {"recipes": {}})  # for analysis.json and the report
+    warnings: list[str] = field(default_factory=list)
 
     def rows(self, *roles: str) -> np.ndarray:
         return np.flatnonzero(self.people["role"].isin(roles))
@@ -54,6 +45,3 @@ class Study:
     @cached_property
     def patches(self) -> Patches:
         return Patches.make(self.template, self.supervertex_method, self.settings.supervertices)
-
-    def methods(self, analysis: str) -> list[Method]:
-        return methods_of(analysis, self.settings, self.config, self.features.feature_set)

@@ -1,7 +1,7 @@
 """Cross-validation as resumable jobs: one for each fold's pass over the features, one for each fit."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from mssmplus_app.analyses import costs
-from mssmplus_app.analyses.predictions import evaluate, group_means, prediction_table
-from mssmplus_app.analyses.study import Study
-from mssmplus_app.analyses.torch_jobs import load_result, save_result, use_given_threads
+from mssmplus_app.dataset.selection import TRAINING_ROLES
 from mssmplus_app.dataset.store import StoredFeatures
+from mssmplus_app.jobs.costs import Cost
+from mssmplus_app.jobs.dispatch import run_all
+from mssmplus_app.jobs.job import Job, fingerprint
 from mssmplus_app.models.devices import choose_device
 from mssmplus_app.models.evaluation import Evaluation
 from mssmplus_app.models.fold import Fold, Protocol
@@ -22,9 +22,10 @@ from mssmplus_app.models.inputs import Method
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline
 from mssmplus_app.models.splits import Split, cross_validation
-from mssmplus_app.workflows.costs import Cost
-from mssmplus_app.workflows.dispatch import run_all
-from mssmplus_app.workflows.jobs import Job, fingerprint
+from mssmplus_app.study import costs
+from mssmplus_app.study.predictions import evaluate, group_means, prediction_table
+from mssmplus_app.study.study import Study
+from mssmplus_app.study.torch_jobs import load_result, save_result, use_given_threads
 
 WORTH_WORKERS_S = 8  # starting one takes about three seconds
 
@@ -54,7 +55,7 @@ class Experiment:
     @classmethod
     def of(cls, study: Study, rows: np.ndarray | None = None) -> "Experiment":
         """Cross-validation of everyone analysed, or of ``rows`` alone with an age model of their own."""
-        rows = study.rows("analysis", "age_reference") if rows is None else rows
+        rows = study.rows(*TRAINING_ROLES) if rows is None else rows
         people, settings = study.people.iloc[rows].reset_index(drop=True), study.settings
         analysed, reference = (np.flatnonzero(people["role"] == role) for role in ("analysis", "age_reference"))
         splits = cross_validation(analysed, people["label"].to_numpy(), reference, settings.folds, settings.seed)
@@ -68,6 +69,7 @@ class Experiment:
         jobs = {self._fit_job(method, split): costs.of_fit(method, size) for split in self.splits for method in methods}
         on_gpu = choose_device(self.study.settings.device).type == "cuda" and any(each.is_network for each in methods)
         self._run(jobs, title, alone=on_gpu)
+        self.study.facts["recipes"] |= {each.model: asdict(each.recipe) for each in methods if each.is_network}
 
     @property
     def size(self) -> costs.Size:

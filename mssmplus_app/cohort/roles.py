@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.dataset import design
-from mssmplus_app.dataset.census import account_for
+from mssmplus_app.cohort import requirements
+from mssmplus_app.cohort.census import account_for
+from mssmplus_app.cohort.phenotype import STANDARD, Phenotypes, describe_from, open_records
+from mssmplus_app.cohort.values import UNKNOWN_VENDOR, alternatives
 from mssmplus_app.dataset.labels import listing
-from mssmplus_app.dataset.phenotype import STANDARD, Phenotypes, describe_from, open_records
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.selection import requested_subjects
 from mssmplus_app.dataset.tables import column_key
-from mssmplus_app.dataset.values import UNKNOWN_VENDOR, alternatives
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.settings import DEFAULT_COVARIATES, Settings
 
@@ -29,6 +29,11 @@ class Cohort:
     categories: frozenset[str]
     batch: str | None
     notes: tuple[str, ...]
+
+    @property
+    def people(self) -> pd.DataFrame:
+        """The rows that have a role, numbered anew."""
+        return self.table[self.table["role"] != "excluded"].reset_index(drop=True)
 
     def summary(self) -> str:
         """Counts by group and vendor, exclusions by reason, and the notes."""
@@ -103,10 +108,10 @@ def select_cohort(
     table, covariates, dropped = _settle_covariates(table, asked, settings)
     if asked.batch and table.loc[table["role"] == "analysis", asked.batch].nunique() == 1:
         notes.append(f"Everyone analysed has the same {asked.batch}, so --harmonize finds no difference to remove.")
-    notes += dropped + design.set_aside_age_reference(table, settings)
+    notes += dropped + requirements.set_aside_age_reference(table, settings)
     cohort = Cohort(table, covariates, described.categories, asked.batch, tuple(notes))
-    design.require_enough_people(table, covariates, cohort.categories, settings, cohort.summary)
-    design.require_overlap(table, covariates, cohort.categories, asked.batch, settings)
+    requirements.require_enough_people(table, covariates, cohort.categories, settings, cohort.summary)
+    requirements.require_overlap(table, covariates, cohort.categories, asked.batch, settings)
     return cohort
 
 

@@ -1,14 +1,15 @@
 """What the jobs that compute with torch share: their threads, and how they leave results in the work folder."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from mssmplus_app.threads import given_threads
+
 
 def use_given_threads() -> None:
-    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", torch.get_num_threads())))
+    torch.set_num_threads(given_threads())
 
 
 def save_result(result: object, path: Path) -> None:

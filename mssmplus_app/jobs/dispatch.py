@@ -12,11 +12,11 @@ from typing import Any
 
 from mssmplus_app.environment import isolate
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.jobs.job import Task
+from mssmplus_app.jobs.pool import LocalPool, limited_to, silence_nipype
 from mssmplus_app.progress import progress
 from mssmplus_app.resources import Resources
 from mssmplus_app.settings import Settings
-from mssmplus_app.workflows.jobs import Task
-from mssmplus_app.workflows.pool import LocalPool, limited_to, silence_nipype
 
 log = logging.getLogger(__name__)
 RESERVED_GB = 0.3
@@ -106,7 +106,7 @@ def _cause(ticket: Path) -> str:
 
 
 def _node_function(ticket: str, settings: object) -> None:
-    from mssmplus_app.workflows.dispatch import run_ticket  # nipype ships this function's source text alone
+    from mssmplus_app.jobs.dispatch import run_ticket  # nipype ships this function's source text alone
 
     run_ticket(ticket, settings)  # type: ignore[arg-type]
 

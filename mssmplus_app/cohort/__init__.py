@@ -1,0 +1,1 @@
+"""Who is in a study: the values of its tables, and a role for every scan."""
