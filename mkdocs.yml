@@ -46,4 +46,5 @@ nav:
   - Reference:
       - reference.md
       - speed.md
+      - checks.md
       - architecture.md

@@ -1,22 +1,50 @@
 """Running the command line as users do, with its time and the peak memory of all its processes."""
 
+import re
 import subprocess
 import sys
+import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+FINISHED_BAR = re.compile(r"([A-Z][\w ]+): 100% \|.*?, (?:(\d+):)?(\d+):(\d+) so far")
 
-def group_level(folder: Path, options: str) -> tuple[float, float]:
-    """Seconds and peak GB of the group level on ``folder/bids`` and ``folder/output``."""
-    command = [sys.executable, "-m", "mssmplus_app", folder / "bids", folder / "output", "group", *options.split()]
-    started, peak, process = time.perf_counter(), 0, psutil.Popen(command)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
-        time.sleep(0.2)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - started, peak / 1e9
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_gb: float
+    log: str
+
+    @property
+    def stages(self) -> Counter:
+        """Seconds by the title of each progress bar, which is shown only for work of a few seconds or more."""
+        bars = FINISHED_BAR.findall(self.log)
+        return Counter({title: 3600 * int(hours or 0) + 60 * int(m) + int(s) for title, hours, m, s in bars})
+
+
+def command(*words: object, program: str = "mssmplus") -> Run:
+    with tempfile.TemporaryFile("w+") as log:
+        started, peak = time.perf_counter(), 0
+        process = subprocess.Popen([Path(sys.executable).with_name(program), *map(str, words)], stdout=log, stderr=log)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                parent = psutil.Process(process.pid)
+                peak = max(peak, sum(each.memory_info().rss for each in (parent, *parent.children(recursive=True))))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.1)
+        seconds = time.perf_counter() - started
+        log.seek(0)
+        if process.returncode:
+            sys.exit(log.read())
+        return Run(seconds, peak / 1e9, log.read())
+
+
+def group_level(folder: Path, options: str) -> Run:
+    """On ``folder/bids`` and ``folder/output``."""
+    return command(folder / "bids", folder / "output", "group", *options.split())

@@ -13,15 +13,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import joblib
 import nibabel as nib
 import numpy as np
+from commands import command
 from nibabel import gifti
+from timing import comparison, seconds
 
 from mssmplus_app.dataset import formats
 from mssmplus_app.dataset.freesurfer import HEMISPHERES, Reconstruction
@@ -33,13 +33,6 @@ from mssmplus_app.surface.sampling import Volume, sample_profiles, vertex_normal
 SUBJECTS = "derivatives/freesurfer"
 
 
-def timed(work: Callable[[], object], scans: int) -> tuple[float, float]:
-    """Wall and processor seconds a scan."""
-    wall, processor = time.perf_counter(), sum(os.times()[2:4])
-    work()
-    return (time.perf_counter() - wall) / scans, (sum(os.times()[2:4]) - processor) / scans
-
-
 def copy_dataset(source: Path, target: Path, scans: int) -> None:
     (target / SUBJECTS).mkdir(parents=True)
     (target / SUBJECTS / "fsaverage").symlink_to(source / SUBJECTS / "fsaverage")
@@ -48,11 +41,6 @@ def copy_dataset(source: Path, target: Path, scans: int) -> None:
         (target / name / "anat").mkdir(parents=True)
         (target / name / f"anat/{name}_T1w.nii.gz").symlink_to(source / "sub-ecog/anat/sub-ecog_T1w.nii.gz")
         (target / SUBJECTS / name).symlink_to(source / SUBJECTS / "sub-ecog")
-
-
-def run_mssmplus(bids_dir: Path, output_dir: Path, *options: str) -> None:
-    command = [sys.executable, "-m", "mssmplus_app", str(bids_dir), str(output_dir), "participant", *options]
-    subprocess.run(command, check=True, capture_output=True)
 
 
 def write_surface(path: Path, mesh: Mesh) -> None:
@@ -88,8 +76,8 @@ def prepare_workbench(subjects: Path, folder: Path) -> list[str]:
 
 def run_workbench(commands: list[str], folder: Path, at_once: int, threads: int) -> None:
     def one_scan(number: int) -> None:
-        for command in commands:
-            words = ["wb_command", *command.format(f"out{number}").split()]
+        for arguments in commands:
+            words = ["wb_command", *arguments.format(f"out{number}").split()]
             environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
             subprocess.run(words, cwd=folder, env=environment, check=True, capture_output=True)
 
@@ -109,20 +97,14 @@ def main() -> None:
         folder = Path(scratch)
         copy_dataset(source, folder / "bids", scans)
         commands = prepare_workbench(source / SUBJECTS, folder)
-        run_mssmplus(source, folder / "first")  # compiles the loops, which happens once after installing
-        peers = {
-            "Workbench, with threads": timed(lambda: run_workbench(commands, folder, 1, cores), 1),
-            "Workbench, a scan on each core": timed(lambda: run_workbench(commands, folder, cores, 1), cores),
-        }
+        command(source, folder / "first", "participant")  # compiles the loops, which happens once after installing
+        with_threads = seconds(lambda: run_workbench(commands, folder, 1, cores))
+        best = min(with_threads, seconds(lambda: run_workbench(commands, folder, cores, 1)) / cores)
         ours = {
-            f"MSSM+, {scans} scans": timed(lambda: run_mssmplus(folder / "bids", folder / "many"), scans),
-            "MSSM+, one scan (mostly start-up)": timed(lambda: run_mssmplus(source, folder / "one"), 1),
+            f"A scan of {scans}": command(folder / "bids", folder / "many", "participant").seconds / scans,
+            "One scan alone": command(source, folder / "one", "participant").seconds,
         }
-    best = min(wall for wall, _ in peers.values())
-    print(f"| On {cores} cores | Seconds a scan | Processor seconds a scan | Speed against Workbench's best |")
-    print("|---|---:|---:|---:|")
-    for name, (wall, processor) in (peers | ours).items():
-        print(f"| {name} | {wall:.2f} | {processor:.2f} | {best / wall:.1f} |")
+    print(comparison([(work, "Workbench at its best", best, time_s) for work, time_s in ours.items()]))
 
 
 if __name__ == "__main__":

@@ -17,11 +17,16 @@ def main() -> None:
         sys.exit("Set FSAVERAGE to FreeSurfer's fsaverage folder, or set FREESURFER_HOME.")
     run("statistics_speed.py", fsaverage)
     run("training_speed.py", fsaverage)
-    run("whole_runs.py", "--people", 240)
+    run("every_function.py", fsaverage)
+    run("every_command.py")
     if data := os.environ.get("REAL_DATA"):
         run("participant.py", data)
     else:
         print("\nSet REAL_DATA to time the participant level too; benchmarks/participant.py says what it needs.")
+    if scratch := os.environ.get("BENCH_DIR"):
+        run("paper_size.py", fsaverage, Path(scratch, "mssmplus-bench"))
+    else:
+        print("\nSet BENCH_DIR to a folder with 73 GB free to run the paper's size too.")
 
 
 if __name__ == "__main__":

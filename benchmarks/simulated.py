@@ -15,7 +15,8 @@ from mssmplus_app.demo.template import write_template
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.config import Config
 from mssmplus_app.models.fold import Fold, Protocol
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.gathering import gather_folds
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline
 from mssmplus_app.models.recipe import Recipe
@@ -56,7 +57,7 @@ class Trial:
         people, features = labelled(simulation), simulation.features(MSSMPLUS)
         rows, labels = np.arange(len(people)), people.label.to_numpy()
         split = Split.testing("1", rows[-test_people:], rows, labels, rows[:0], scenario.seed)
-        return cls(features, people, Fold.gather(features, MSSMPLUS, people, split, PROTOCOL, demo_patches()))
+        return cls(features, people, gather_folds(features, MSSMPLUS, people, [split], PROTOCOL, demo_patches())[0])
 
     def fit(self, model: str, recipe: Recipe | None = None) -> tuple[Pipeline, Tensor, list[dict[str, float]]]:
         method = Method(model, MSSMPLUS, recipe or Config().recipe(model))

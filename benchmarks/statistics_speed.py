@@ -12,9 +12,10 @@ from timing import comparison, seconds
 
 from mssmplus_app.dataset.template import Hemisphere, load_template
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.stats.blocks import product, spans
+from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.permutation import PermutationTest, Surface
 from mssmplus_app.stats.pls import pls_scores
+from mssmplus_app.stats.tensors import product
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
 
 RNG = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mssmplus_app.dataset.template import load_template
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.recipe import PUBLISHED, Recipe
 from mssmplus_app.models.training import Examples, make_optimizer, step

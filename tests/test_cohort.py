@@ -73,6 +73,7 @@ def test_a_person_counts_once_with_the_earliest_usable_scan(tmp_path):
 
     assert named(cohort, "analysis")[:3] == ["sub-00_ses-M24", "sub-01_ses-M24", "sub-02_ses-M000"]
     assert (len(named(cohort, "analysis")), len(cohort.table)) == (40, 120)
+    assert "earlier visit for sub-00_ses-M24, sub-01_ses-M24. If" in cohort.summary()
 
 
 def test_groups(tmp_path):

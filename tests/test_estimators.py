@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from neuroCombat import neuroCombat
 from numpy.testing import assert_allclose
+from scipy.special import expit
+from scipy.stats import binomtest, norm
 from sklearn import linear_model
 from sklearn import metrics as reference
 from statsmodels.stats import multitest, oneway
@@ -48,6 +50,24 @@ def test_intervals_cover_the_true_auroc_and_differences_are_paired(rng):
     assert np.mean(covered) >= 0.85
     assert (row.auroc, row.auroc_sd) == pytest.approx((np.mean(by_fold), np.std(by_fold, ddof=1)))
     assert not evaluation.differences([(("x", "a"), ("x", "b"))]).filter(like="delta").any(axis=None)
+
+
+def test_intervals_hold_where_few_people_are_separated_almost_perfectly(rng):
+    labels, shift, covered = np.repeat([1, 0], [10, 15]), 2**0.5 * norm.ppf(0.97), []
+    for _ in range(60):
+        scores = expit(rng.normal(size=25) + shift * (labels - 0.5))
+        table = pd.DataFrame({"fold": np.arange(25) % 4, "label": labels, "probability": scores})
+        row = Evaluation(table.assign(features="x", model="a"), np.ones(25), 0).table().iloc[0]
+        truths = {"auroc": 0.97, "auroc_balanced": 0.97, "sensitivity": norm.cdf(shift / 2)}
+        covered.append([row[f"{name}_low"] <= truth <= row[f"{name}_high"] for name, truth in truths.items()])
+    assert np.mean(covered, axis=0).min() >= 0.9
+
+
+@given(st.integers(1, 300), st.floats(0, 1))
+def test_the_interval_of_a_share_is_wilsons(n, share):
+    hits = round(share * n)
+    expected = binomtest(hits, n).proportion_ci(method="wilson")
+    assert_allclose(metrics.score_interval(hits / n, metrics.share_variance(n)), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("columns", [10, 200])

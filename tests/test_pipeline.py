@@ -12,8 +12,11 @@ from mssmplus_app.errors import InputError
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.catalogue import MODELS
 from mssmplus_app.models.config import Config
-from mssmplus_app.models.fold import Fold, Protocol
-from mssmplus_app.models.inputs import Method, fit_pls, from_vertices
+from mssmplus_app.models.fold import Protocol
+from mssmplus_app.models.gathering import gather_folds
+from mssmplus_app.models.inputs import Preparation
+from mssmplus_app.models.method import Method
+from mssmplus_app.models.networks import build_network
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline
 from mssmplus_app.models.recipe import PUBLISHED, Recipe
@@ -46,7 +49,7 @@ def small(template):
 
 
 def fit(model, features, people, split, patches, protocol=PROTOCOL, feature_set=SET, **changes):
-    fold = Fold.gather(features, feature_set, people, split, protocol, patches)
+    fold = gather_folds(features, feature_set, people, [split], protocol, patches)[0]
     method = Method(model, feature_set, replace(Config().recipe(model), **changes))
     return Pipeline.fit(method, fold, features, people, patches)
 
@@ -76,11 +79,9 @@ def test_nothing_fitted_has_seen_a_test_person(small, patches, model, changes):
 def test_scores_are_scikit_learns_after_the_age_model_and_training_people_are_cross_fitted(small, patches):
     features, people, (split, *_) = small
     labels, age, vertex = people.label.to_numpy(), people.age.to_numpy(), 500
-    fold = Fold.gather(features, SET, people, split, Protocol(age_degree=2), patches)
+    fold = gather_folds(features, SET, people, [split], Protocol(age_degree=2), patches)[0]
     method = Method("sv-vit", SET, PUBLISHED)
-    scores = from_vertices(
-        method, features, people, fold.normalizer, patches, fit_pls(method, fold, patches), fold.parts
-    )
+    scores = Preparation.of(method, fold, people, patches).inputs(features, people, fold.patch_means, fold.parts)
 
     controls, maps = split.train[labels[split.train] == 0], features[vertex].T.astype(float)
     maps -= np.vander(age, 3) @ np.polyfit(age[controls], maps[controls], 2)
@@ -95,7 +96,7 @@ def test_an_independent_reference_alone_sets_the_age_slope(small, patches):
     features, people, (split, *_) = small
     reference = split.train[people.label[split.train] == 0][:10]
     split = replace(split, train=np.setdiff1d(split.train, reference), reference=reference)
-    normalizer = Fold.gather(features, SET, people, split, PROTOCOL, patches).normalizer
+    normalizer = gather_folds(features, SET, people, [split], PROTOCOL, patches)[0].normalizer
     slope = np.polyfit(people.age[reference], features[9, 0, reference], 1)[0]
     assert normalizer.coefficients[9, 0, 1] / people.age[reference].std() == pytest.approx(slope, rel=1e-3)
 
@@ -105,7 +106,7 @@ def test_training_is_unweighted_when_the_groups_barely_overlap(template, small, 
         (small, True),
         (cohort(template, people=60, age_gap=22)[1:], False),
     ):
-        fold = Fold.gather(features, SET, people, split, PROTOCOL, patches)
+        fold = gather_folds(features, SET, people, [split], PROTOCOL, patches)[0]
         assert (fold.weighted, bool(np.ptp(fold.weights))) == (weighted, weighted)
 
 
@@ -184,3 +185,23 @@ def test_a_wrong_config_names_its_fault(tmp_path, text, cause):
     (path := tmp_path / "c.toml").write_text(text)
     with pytest.raises(InputError, match=cause):
         Config.read(path)
+
+
+def test_folds_that_share_a_pass_equal_those_gathered_alone(small, patches, monkeypatch):
+    features, people, splits = small
+    alone = gather_folds(features, SET, people, splits[2:3], PROTOCOL, patches)[0]
+    monkeypatch.setattr("mssmplus_app.stats.blocks.READ_VALUES", 10**6)
+    shared = gather_folds(features, SET, people, splits, PROTOCOL, patches)[2]
+    assert_allclose(shared.patch_means, alone.patch_means, atol=1e-5)
+    assert_allclose(shared.covariances, alone.covariances, atol=1e-6)
+
+
+@pytest.mark.parametrize("model", ["sv-vit", "sv-vit-regional"])
+def test_tokens_are_drawn_in_training_only(patches, model):
+    drawing, whole = (build_network(model, patches, Recipe(tokens_per_step=n, dropout=0)) for n in (8, 0))
+    whole.load_state_dict(drawing.state_dict())
+    scores = torch.randn(3, len(patches), 1)
+
+    assert drawing.train()(scores).isfinite().all()
+    assert not drawing.train()(scores).equal(whole.train()(scores))
+    assert drawing.eval()(scores).equal(whole.eval()(scores))

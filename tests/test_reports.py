@@ -23,8 +23,8 @@ from mssmplus_app.dataset.selection import read_people
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.reports.group import write_group_report
-from mssmplus_app.reports.plots import counts_above
 from mssmplus_app.reports.sections.quality import find_outliers
+from mssmplus_app.stats.metrics import by_threshold
 
 CASE = r"<b>$\bad{$</script>"
 VENDOR = "_$x^$<i>&"
@@ -162,7 +162,7 @@ def test_methods_follow_the_settings_and_cite_in_order(full):
 
 def test_curves_agree_with_scikit_learn(rng):
     labels, probabilities = rng.integers(0, 2, 200), rng.random(200).round(1)
-    cases, controls = counts_above(labels, probabilities)
+    (cases,), (controls,) = by_threshold(labels, probabilities, np.ones((1, len(labels))))
     false, true, _ = roc_curve(labels, probabilities, drop_intermediate=False)
     np.testing.assert_allclose([controls / controls[-1], cases / cases[-1]], [false[1:], true[1:]])
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from mssmplus_app.dataset.files import write_table
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.models.evaluation import RANKING
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.study.experiment import Experiment
 from mssmplus_app.study.plan import Needs, Plan
@@ -33,7 +34,7 @@ def run(study: Study, folder: Path) -> None:
     steps.append(("remove", BLIND, BLIND, full.feature_set.name))
     evaluation = experiment.evaluate(predictions)
     table = evaluation.differences(((name, full.model), (baseline, full.model)) for _, _, name, baseline in steps)
-    table = evaluation.table(("auroc", "auroc_balanced", "auprc")).merge(table, how="right")
+    table = evaluation.table(RANKING).merge(table, how="right")
     table.insert(0, "change", [change for _, change, _, _ in steps])
     table.insert(0, "kind", [kind for kind, _, _, _ in steps])
     write_table(folder / "ablation/metrics.tsv", table.replace({"features": {BLIND: full.feature_set.name}}))

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from mssmplus_app.dataset.files import write_table
 from mssmplus_app.dataset.model_card import cohort_digest, describe_population
 from mssmplus_app.models.ensemble import Ensemble
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.saving import save_model
 from mssmplus_app.stats.design import effective_size
 from mssmplus_app.study.experiment import Experiment
@@ -90,13 +91,10 @@ def _ensemble(experiment: Experiment, method: Method, results: dict) -> Ensemble
         "TrainedOn": [cohort_digest(experiment.people)],
         "CrossValidation": {name: value for name, value in results.items() if pd.notna(value)},
     }
-    return Ensemble.of(
-        [experiment.pipeline(method, split) for split in splits],
-        [experiment.fold(split) for split in splits],
-        [experiment.outcome(method, split).logits for split in splits],
-        experiment.people["label"].to_numpy(),
-        card,
-    )
+    pipelines = [experiment.pipeline(method, split) for split in splits]
+    means = torch.cat([experiment.fold(split).means_of(method.feature_set, split.test) for split in splits], dim=2)
+    labels = experiment.tested["label"].to_numpy()
+    return Ensemble.of(pipelines, experiment.protocol, means, experiment.logits(method), labels, card)
 
 
 def _score_holdout(study: Study, model: Ensemble) -> pd.DataFrame:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mssmplus_app.dataset.files import write_table
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.models.evaluation import RANKING
 from mssmplus_app.study.experiment import Experiment
 from mssmplus_app.study.plan import Needs, Plan
 from mssmplus_app.study.study import Study
@@ -20,7 +21,7 @@ def run(study: Study, folder: Path) -> None:
     experiment, candidates = Experiment.of(study), needs(study).methods
     experiment.run(candidates, "Sweeping")
     predictions = experiment.predictions(candidates)
-    table = experiment.evaluate(predictions).table(("auroc", "auroc_balanced", "auprc"))
+    table = experiment.evaluate(predictions).table(RANKING)
     table = table.sort_values(["model", "auroc", "auprc"], ascending=[True, False, False], kind="stable")
     table["rank"] = table.groupby("model").cumcount() + 1
     table["note"] = (table["rank"] == 1).map({True: "optimistic: chosen as the best of many on these same people"})

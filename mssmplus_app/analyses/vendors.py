@@ -10,12 +10,13 @@ from mssmplus_app.cohort.requirements import least_group_size
 from mssmplus_app.cohort.values import UNKNOWN_VENDOR
 from mssmplus_app.dataset.files import write_table
 from mssmplus_app.errors import InputError
-from mssmplus_app.models.inputs import Method, fit_pls, from_patch_means
+from mssmplus_app.models.inputs import Preparation
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.recipe import Recipe
 from mssmplus_app.models.ridge import fit_ridge
 from mssmplus_app.models.splits import Split
-from mssmplus_app.stats.blocks import standard_scaling
 from mssmplus_app.stats.metrics import auroc
+from mssmplus_app.stats.tensors import standard_scaling
 from mssmplus_app.stats.vendors import matched_subsets, welch_tests
 from mssmplus_app.study.experiment import Experiment
 from mssmplus_app.study.map_files import write_group_maps
@@ -106,16 +107,15 @@ def _leave_one_out(study: Study, vendors: list[str], folder: Path) -> None:
 
 def _compare_means(experiment: Experiment, vendors: list[str], folder: Path) -> None:
     """Each person's mean score over the cortex, from the fold in which they were tested."""
-    experiment.run([], "Preparing folds")
+    experiment.gather()
     study, patches, tested, means, tests = experiment.study, experiment.patches, experiment.tested, [], []
     for feature_set in study.settings.features:
         method, values = Method("sv-vit", feature_set, PLAIN_PLS), []
         for split in experiment.splits:
-            fold = experiment.fold(split)
-            own = fold.patch_means[..., split.test][:, feature_set.positions_in(fold.feature_set)]
-            pls = fit_pls(method, fold, patches)
-            scores = from_patch_means(method, own, pls, fold.parts[split.test])[..., 0].numpy()
-            values.append(np.average(scores, axis=1, weights=patches.sizes))
+            fold, people = experiment.fold(split), experiment.people
+            own, preparation = fold.means_of(feature_set, split.test), Preparation.of(method, fold, people, patches)
+            scores = preparation.inputs(experiment.features, people.iloc[split.test], own)
+            values.append(np.average(scores[..., 0].numpy(), axis=1, weights=patches.sizes))
         table = tested[["participant_id", "session_id", "vendor", "label"]].assign(mean_score=np.concatenate(values))
         table = table[table["vendor"].isin(vendors)]
         means.append(table.assign(features=feature_set.name))
@@ -127,7 +127,7 @@ def _compare_means(experiment: Experiment, vendors: list[str], folder: Path) -> 
 
 def _predictability(experiment: Experiment, vendors: list[str]) -> pd.DataFrame:
     """How well a linear model tells each vendor's controls from the others'. Cases would give the disease away."""
-    experiment.run([], "Preparing folds")
+    experiment.gather()
     vendor_of, controls = experiment.people["vendor"].to_numpy(str), np.flatnonzero(experiment.people["label"] == 0)
     rows = []
     for split in experiment.splits:
@@ -136,7 +136,7 @@ def _predictability(experiment: Experiment, vendors: list[str]) -> pd.DataFrame:
             *(np.intersect1d(each, controls) for each in (split.train, split.test)),
         )
         for feature_set in experiment.study.settings.features:
-            means = fold.patch_means[:, feature_set.positions_in(fold.feature_set)].flatten(0, 1).T
+            means = fold.means_of(feature_set).flatten(0, 1).T
             means = means * standard_scaling(means[train], 0)[1]
             for vendor in vendors:
                 known, unseen = (vendor_of[each] == vendor for each in (train, test))

@@ -108,7 +108,7 @@ def select_cohort(
     table, covariates, dropped = _settle_covariates(table, asked, settings)
     if asked.batch and table.loc[table["role"] == "analysis", asked.batch].nunique() == 1:
         notes.append(f"Everyone analysed has the same {asked.batch}, so --harmonize finds no difference to remove.")
-    notes += dropped + requirements.set_aside_age_reference(table, settings)
+    notes += dropped + _notes_on_ages(table) + requirements.set_aside_age_reference(table, settings)
     cohort = Cohort(table, covariates, described.categories, asked.batch, tuple(notes))
     requirements.require_enough_people(table, covariates, cohort.categories, settings, cohort.summary)
     requirements.require_overlap(table, covariates, cohort.categories, asked.batch, settings)
@@ -212,6 +212,14 @@ def _exclude_by_age(table: pd.DataFrame, settings: Settings) -> None:
         _exclude(table, table["age"] < settings.min_age, f"younger than --min-age {settings.min_age:g}")
     if settings.max_age is not None:
         _exclude(table, table["age"] > settings.max_age, f"older than --max-age {settings.max_age:g}")
+
+
+def _notes_on_ages(table: pd.DataFrame) -> list[str]:
+    """One age for a person cannot tell a rescan from a visit years later."""
+    repeated = table[table.duplicated(["participant_id", "age"]) & table["age"].notna() & (table["role"] != "excluded")]
+    if repeated.empty:
+        return []
+    return [f"The age is that of an earlier visit for {listing(repeated['scan'])}. If time passed, give ages by visit."]
 
 
 def _take_one_scan_each(table: pd.DataFrame) -> None:

@@ -7,7 +7,7 @@ import nibabel as nib
 import numpy as np
 from nibabel import freesurfer
 from nilearn.datasets import fetch_surf_fsaverage
-from scipy.sparse.csgraph import connected_components, dijkstra
+from scipy.sparse.csgraph import dijkstra
 
 from mssmplus_app.dataset import formats
 from mssmplus_app.dataset.template import Template, load_template
@@ -44,12 +44,7 @@ def write_label(path: Path, mesh: Mesh, mask: np.ndarray) -> None:
 
 def _cortex(white: Mesh, thickness: np.ndarray) -> np.ndarray:
     """All but the medial wall, which is the largest piece of surface with next to no thickness."""
-    return _largest_piece(white, ~_largest_piece(white, thickness < 1))
-
-
-def _largest_piece(mesh: Mesh, mask: np.ndarray) -> np.ndarray:
-    _, pieces = connected_components(mesh.adjacency[mask][:, mask])
-    return np.isin(np.arange(mesh.n_vertices), np.flatnonzero(mask)[pieces == np.bincount(pieces).argmax()])
+    return white.largest_piece(~white.largest_piece(thickness < 1))
 
 
 def _write_parcellation(path: Path, white: Mesh, cortex: np.ndarray) -> None:

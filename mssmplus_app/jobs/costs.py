@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mssmplus_app.dataset.labels import count
 from mssmplus_app.jobs.dispatch import RESERVED_GB, count_workers
 from mssmplus_app.resources import GB, Resources
 
@@ -19,6 +20,9 @@ class Cost:
     memory_gb: float
     disk_gb: float
 
+    def repeated(self, times: float) -> "Cost":
+        return Cost(times * self.seconds, self.memory_gb, times * self.disk_gb)
+
 
 def describe(stages: Sequence[Sequence[Cost]], resources: Resources, output_dir: Path) -> str:
     """The needs of stages that run one after the other."""
@@ -31,7 +35,7 @@ def describe(stages: Sequence[Sequence[Cost]], resources: Resources, output_dir:
     disk_gb = sum(job.disk_gb for jobs in stages for job in jobs)
     length, unit = (3600, "hours") if seconds > 7200 else (60, "minutes") if seconds > 120 else (1, "seconds")
     return (
-        f"Needs about {seconds / length:.0f} {unit} on {resources.cpus} processor{'s' * (resources.cpus > 1)}, "
+        f"Needs about {seconds / length:.0f} {unit} on {count(resources.cpus, 'processor')}, "
         f"{memory_gb:.1f} GB of memory ({resources.memory_gb:.1f} allowed) "
         f"and {disk_gb:.2f} GB of disk ({free_disk_gb(output_dir):.0f} free)."
     )

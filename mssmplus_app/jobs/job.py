@@ -16,6 +16,8 @@ from mssmplus_app import __version__
 from mssmplus_app.dataset.derivatives import read_record
 from mssmplus_app.dataset.files import write_json
 
+RECEIPT = ".done.json"
+
 
 def fingerprint(*parts: Any) -> str:
     """A digest of settings, arrays and files. A file counts by its real path, size and modification time."""
@@ -32,6 +34,17 @@ def _describe(part: Any) -> Any:
     if isinstance(part, np.ndarray) and part.dtype.kind in "biuf":
         return [part.shape, part.dtype.str, hashlib.sha256(part.tobytes()).hexdigest()]
     return asdict(part) if is_dataclass(part) and not isinstance(part, type) else part.tolist()
+
+
+def is_finished(folder: Path, digest: str, receipt: str = RECEIPT) -> bool:
+    """Whether the folder holds, whole, the files of the job with that fingerprint."""
+    record = read_record(folder / receipt)
+    try:
+        return record["fingerprint"] == digest and all(
+            (folder / name).stat().st_size == size for name, size in record["sizes"].items()
+        )
+    except (OSError, KeyError):
+        return False
 
 
 class Task(Protocol):
@@ -57,16 +70,10 @@ class Job:
     folder: Path
     fingerprint: str
     write: Callable[[Path], None]
-    receipt: str = ".done.json"
+    receipt: str = RECEIPT
 
     def is_done(self) -> bool:
-        receipt = self.read_receipt()
-        try:
-            return receipt["fingerprint"] == self.fingerprint and all(
-                (self.folder / name).stat().st_size == size for name, size in receipt["sizes"].items()
-            )
-        except (OSError, KeyError):
-            return False
+        return is_finished(self.folder, self.fingerprint, self.receipt)
 
     def read_receipt(self) -> dict[str, Any]:
         """What the last finished run left: its ``fingerprint`` and its files' ``sizes``; empty if there was none."""

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from mssmplus_app.stats.blocks import spans, standard_scaling
+from mssmplus_app.stats.blocks import spans
+from mssmplus_app.stats.tensors import standard_scaling
 
 PEOPLE_AT_ONCE = 16
 

@@ -1,6 +1,5 @@
 """A trained model: the mean of the folds' pipelines, calibrated on their held-out scores."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +10,13 @@ from scipy.special import expit
 from torch import Tensor
 
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.fold import Fold, Protocol
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.fold import Protocol
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline, Reading
-from mssmplus_app.stats.blocks import Features, standard_scaling
+from mssmplus_app.stats.blocks import Features
 from mssmplus_app.stats.design import logistic_fit
+from mssmplus_app.stats.tensors import standard_scaling
 
 
 @dataclass(frozen=True)
@@ -43,22 +43,18 @@ class Ensemble:
     def of(
         cls,
         pipelines: list[Pipeline],
-        folds: Sequence[Fold],
-        logits: Sequence[np.ndarray],
+        protocol: Protocol,
+        means: Tensor,
+        logits: np.ndarray,
         labels: np.ndarray,
         card: dict[str, Any],
     ) -> "Ensemble":
-        """``logits`` are each fold's, for its test people."""
+        """From everyone's patch ``means`` (n_patches, n_maps, n_people) and ``logits`` in the fold that tested them."""
         feature_set = pipelines[0].method.feature_set
-        tested = np.concatenate([labels[fold.split.test] for fold in folds])
-        maps = feature_set.positions_in(folds[0].feature_set)
-        means = torch.cat([fold.patch_means[..., fold.split.test][:, maps] for fold in folds], dim=2)
-        centre, scale = standard_scaling(means[..., tested == 0], 2)
+        centre, scale = standard_scaling(means[..., labels == 0], 2)
         distances = family_distances(((means.permute(2, 0, 1) - centre) * scale).numpy(), feature_set)
         usual = {family: round(1.25 * float(np.percentile(each, 99)), 1) for family, each in distances.items()}
-        return cls(
-            pipelines, folds[0].protocol, *_calibrate(np.concatenate(logits), tested), centre, scale, usual, card
-        )
+        return cls(pipelines, protocol, *_calibrate(logits, labels), centre, scale, usual, card)
 
     @property
     def method(self) -> Method:

@@ -2,10 +2,11 @@
 
 Predictions have the columns ``features``, ``model``, ``fold``, ``label`` and ``probability``, and the same people in
 the same order for every feature set and model. Scores are means over folds. Intervals come from resampling people
-within fold and group, with the same resamples for all, so differences are paired.
+within fold and group, with the same resamples for all, so differences are paired. Resamples cannot
+show an error that no one made, so a score's interval is widened to that of its formula, where that is wider.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import numpy as np
@@ -13,7 +14,7 @@ import pandas as pd
 from scipy.special import logit
 
 from mssmplus_app.stats import metrics
-from mssmplus_app.stats.design import logistic_fit
+from mssmplus_app.stats.design import effective_sizes, logistic_fit
 
 RESAMPLES = 1000
 METRICS: dict[str, metrics.Metric] = {
@@ -24,17 +25,9 @@ METRICS: dict[str, metrics.Metric] = {
     "specificity": metrics.specificity,
     "brier": metrics.brier,
 }
-FIRST_COLUMNS = [
-    "features",
-    "model",
-    "auroc",
-    "auroc_low",
-    "auroc_high",
-    "auroc_sd",
-    "auroc_balanced",
-    "auprc",
-    "auprc_sd",
-]
+FIRST_METRICS = ["auroc", "auroc_low", "auroc_high", "auroc_sd", "auroc_balanced", "auprc", "auprc_sd"]
+SUBGROUP_SCORES = ["auroc", "auroc_low", "auroc_high", "mean_probability_cases", "mean_probability_controls"]
+RANKING = ("auroc", "auroc_balanced", "auprc")
 Key = tuple[str, str]
 
 
@@ -49,33 +42,30 @@ class Evaluation:
         counts = metrics.bootstrap_counts(2 * folds + self.labels, RESAMPLES, np.random.default_rng(seed))
         self._folds = [(folds == fold, counts[:, folds == fold]) for fold in np.unique(folds)]
         self._scores = cache(self._score)
+        controls, cases = np.bincount(self.labels, minlength=2)
+        self._variances = {
+            "auroc": metrics.auroc_variance(cases, controls),
+            "auroc_balanced": metrics.auroc_variance(*effective_sizes(overlap, self.labels)),
+            "auprc": metrics.share_variance(cases),
+            "sensitivity": metrics.share_variance(cases),
+            "specificity": metrics.share_variance(controls),
+        }
 
     def table(self, names: Iterable[str] = METRICS) -> pd.DataFrame:
         table = pd.DataFrame(self._row(key, names) for key in self.probabilities)
-        return table[FIRST_COLUMNS + [column for column in table if column not in FIRST_COLUMNS]]
+        return table[list(dict.fromkeys(["features", "model", *FIRST_METRICS, *table]))]
 
     def differences(self, pairs: Iterable[tuple[Key, Key]]) -> pd.DataFrame:
         """The first of each pair less the second."""
-        names, rows = ("auroc", "auroc_balanced", "auprc"), []
+        rows = []
         for key, baseline in pairs:
-            gaps = [(self._scores(key, name) - self._scores(baseline, name)).mean(0) for name in names]
+            gaps = [(self._scores(key, name) - self._scores(baseline, name)).mean(0) for name in RANKING]
             rows.append([*key, *baseline, *(value for gap in gaps for value in _with_interval(gap))])
-        deltas = [f"delta_{name}{end}" for name in names for end in ("", "_low", "_high")]
+        deltas = [f"delta_{name}{end}" for name in RANKING for end in ("", "_low", "_high")]
         return pd.DataFrame(rows, columns=["features", "model", "baseline_features", "baseline_model", *deltas])
 
     def subgroups(self, groupings: pd.DataFrame) -> pd.DataFrame:
         """Results for each value of each column, over all folds together. One row of ``groupings`` is one person."""
-        columns = [
-            "features",
-            "model",
-            "variable",
-            "value",
-            "n_cases",
-            "n_controls",
-            "auroc",
-            "auroc_low",
-            "auroc_high",
-        ]
         rows = []
         for variable, values in groupings.items():
             for value, members in values.groupby(values, observed=True).indices.items():
@@ -83,10 +73,14 @@ class Evaluation:
                 counts = metrics.bootstrap_counts(labels, RESAMPLES, np.random.default_rng(0))
                 for key, everyone in self.probabilities.items():
                     own, sizes = everyone[members], np.bincount(labels, minlength=2)
-                    area = _with_interval(metrics.auroc(labels, own, counts)) if sizes.min() >= 3 else [np.nan] * 3
+                    area = [np.nan] * 3
+                    if sizes.min() >= 3:
+                        area = _with_interval(metrics.auroc(labels, own, counts), metrics.auroc_variance(*sizes))
                     means = [own[labels == label].mean() if sizes[label] else np.nan for label in (1, 0)]
                     rows.append([*key, variable, value, sizes[1], sizes[0], *area, *means])
-        return pd.DataFrame(rows, columns=[*columns, "mean_probability_cases", "mean_probability_controls"])
+        return pd.DataFrame(
+            rows, columns=["features", "model", "variable", "value", "n_cases", "n_controls", *SUBGROUP_SCORES]
+        )
 
     def _score(self, key: Key, name: str) -> np.ndarray:
         """(n_folds, 1 + resamples): the observed score first."""
@@ -99,12 +93,18 @@ class Evaluation:
         row: dict[str, object] = {"features": key[0], "model": key[1]}
         for name in names:
             scores = self._scores(key, name)
-            row |= zip((name, f"{name}_low", f"{name}_high"), _with_interval(scores.mean(0)), strict=True)
+            row |= zip(
+                (name, f"{name}_low", f"{name}_high"),
+                _with_interval(scores.mean(0), self._variances.get(name)),
+                strict=True,
+            )
             if name in ("auroc", "auprc"):
                 row[f"{name}_sd"] = scores[:, 0].std(ddof=1) if len(scores) > 1 else np.nan
         (slope,), _ = logistic_fit(logit(self.probabilities[key].clip(1e-7, 1 - 1e-7))[:, None], self.labels)
         return row | {"calibration_slope": slope, "n": len(self.labels), "prevalence": self.labels.mean()}
 
 
-def _with_interval(scores: np.ndarray) -> list[float]:
-    return [scores[0], *np.percentile(scores[1:], [2.5, 97.5])]
+def _with_interval(scores: np.ndarray, variance: Callable[[float], float] | None = None) -> list[float]:
+    """The observed score, which comes first, and the ends of its interval."""
+    ends = [*np.percentile(scores[1:], [2.5, 97.5]), *(metrics.score_interval(scores[0], variance) if variance else ())]
+    return [scores[0], min(ends), max(ends)]

@@ -1,4 +1,4 @@
-"""One pass over a fold's features gathers all that its feature sets and models are fitted from."""
+"""All that a fold's feature sets and models are fitted from."""
 
 from dataclasses import dataclass
 
@@ -7,17 +7,9 @@ import pandas as pd
 import torch
 
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.normalizer import Normalizer, residuals
-from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.splits import Split, stratified_parts
-from mssmplus_app.stats.age import age_design, least_squares_projector
-from mssmplus_app.stats.blocks import Features, as_float32, inverse_spread
-from mssmplus_app.stats.design import Design, Overlap, effective_size
-from mssmplus_app.stats.harmonization import ComBat
-from mssmplus_app.stats.pls import label_contrast
-
-INNER_PARTS = 5
-LEAST_OVERLAP = 0.5  # with a smaller effective share of the people, weighted training does harm
+from mssmplus_app.models.normalizer import Normalizer
+from mssmplus_app.models.splits import Split
+from mssmplus_app.stats.design import Design
 
 
 @dataclass(frozen=True)
@@ -53,76 +45,7 @@ class Fold:
     def feature_set(self) -> FeatureSet:
         return self.normalizer.feature_set
 
-    @classmethod
-    def gather(
-        cls,
-        features: Features,
-        feature_set: FeatureSet,
-        people: pd.DataFrame,
-        split: Split,
-        protocol: Protocol,
-        patches: Patches,
-    ) -> "Fold":
-        (n_vertices, n_maps, n_people), labels = features.shape, people["label"].to_numpy(float)
-        weights, weighted = _loss_weights(people, split, protocol)
-        fitted = (
-            np.union1d(split.train, np.union1d(split.validation, split.test)) if protocol.published else split.train
-        )
-        parts, contrasts = _inner_parts(labels, fitted, weights, protocol)
-        reference = split.reference if len(split.reference) else fitted[labels[fitted] == 0]
-        normalizer = Normalizer(
-            feature_set,
-            _fit_combat(features, people, split, protocol),
-            age := age_design(people.iloc[reference], protocol.age_degree),
-            torch.empty(n_vertices, n_maps, (basis := age.matrix(people, intercept=True)).shape[1]),
-            torch.empty(n_vertices, n_maps),
-        )
-        share = np.isin(np.arange(n_people), fitted) / len(fitted)
-        projector = least_squares_projector(basis, reference)
-        projector[:, 0] += share - projector @ (basis.T @ share)  # the intercept centres the training people
-        to_coefficients, powers, average = as_float32(projector), as_float32(basis), as_float32(share)
-        covariances = torch.empty(n_vertices, n_maps, contrasts.shape[1])
-        means = torch.zeros(len(patches) + 1, n_maps, n_people)
-        for span, values in normalizer.harmonized(features, people):
-            normalizer.coefficients[span] = coefficients = values @ to_coefficients
-            corrected = residuals(values, coefficients, powers)
-            # The published order, PLS and then the age model, is this one with weights from the uncorrected maps.
-            basis_of_pls = values - (values @ average)[..., None] if protocol.published else corrected
-            scale = inverse_spread((basis_of_pls.square() @ average).sqrt(), coefficients[..., 0])
-            normalizer.scale[span], covariances[span] = scale, basis_of_pls @ contrasts * scale[..., None]
-            patches.add_to_means(means, span, corrected.mul_(scale[..., None]))
-        return cls(split, protocol, normalizer, weighted, weights, parts, covariances, means[:-1])
-
-
-def _loss_weights(people: pd.DataFrame, split: Split, protocol: Protocol) -> tuple[np.ndarray, bool]:
-    """Overlap weights from the training people's model of the covariates, where the groups overlap enough."""
-    weights, training = np.ones(len(people)), people.iloc[split.train]
-    if protocol.published or not protocol.covariates:
-        return weights, False
-    overlap = Overlap.fit(training, protocol.design(training))
-    if effective_size(overlap.weights(training), training["label"].to_numpy()) < LEAST_OVERLAP * len(training):
-        return weights, False
-    for rows in (split.train, split.validation):
-        weights[rows] = overlap.weights(people.iloc[rows])
-    return weights, True
-
-
-def _inner_parts(
-    labels: np.ndarray, fitted: np.ndarray, weights: np.ndarray, protocol: Protocol
-) -> tuple[np.ndarray, torch.Tensor]:
-    """Each training person's part, from 1, and the label contrasts of all of them and without each part."""
-    parts, count = np.zeros(len(labels), int), 0 if protocol.published else INNER_PARTS
-    if count:
-        parts[fitted] = 1 + stratified_parts(labels[fitted], count, protocol.seed)
-    inside = weights * np.isin(np.arange(len(labels)), fitted)
-    variants = [inside, *(inside * (parts != part) for part in range(1, count + 1))]
-    return parts, as_float32(np.column_stack([label_contrast(labels, each) for each in variants]))
-
-
-def _fit_combat(features: Features, people: pd.DataFrame, split: Split, protocol: Protocol) -> ComBat | None:
-    if not protocol.batch:
-        return None
-    rows = np.union1d(split.train, split.reference)
-    # Only biology is kept: a covariate such as vendor would protect the very differences between sites.
-    biology = tuple(name for name in ("age", "sex") if name in people and name != protocol.batch)
-    return ComBat.fit(features, people, rows, protocol.batch, protocol.design(people.iloc[rows], biology))
+    def means_of(self, feature_set: FeatureSet, rows: np.ndarray | slice = slice(None)) -> torch.Tensor:
+        """The ``patch_means`` of some maps and people."""
+        means = self.patch_means[..., rows]
+        return means if feature_set == self.feature_set else means[:, feature_set.positions_in(self.feature_set)]

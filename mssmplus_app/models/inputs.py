@@ -7,47 +7,66 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.catalogue import NETWORKS
-from mssmplus_app.models.classifier import Classifier
 from mssmplus_app.models.fold import Fold
-from mssmplus_app.models.networks import build_network
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipe import Recipe
-from mssmplus_app.stats.blocks import Features, as_float32
+from mssmplus_app.stats.blocks import Features
+from mssmplus_app.stats.design import Design
 from mssmplus_app.stats.pls import pls_weights
+from mssmplus_app.stats.tensors import as_float32
 
 POOLING = 3  # how strongly the cortex-wide profile of the disease counts beside a patch's own
 
 
 @dataclass(frozen=True)
-class Method:
-    """What is to be fitted: a value of ``--models`` on a feature set."""
+class Preparation:
+    """The fitted chain up to the classifier. Its ``normalizer`` is the fold's, and may cover more maps than it uses."""
 
-    model: str
-    feature_set: FeatureSet
-    recipe: Recipe
+    method: Method
+    patches: Patches
+    normalizer: Normalizer
+    pls: Tensor  # (n_vertices or n_patches, n_maps, n_columns), as ``fit_pls`` gives them
+    design: Design  # of the covariates model
 
-    @property
-    def is_network(self) -> bool:
-        return self.model in NETWORKS
+    @classmethod
+    def of(cls, method: Method, fold: Fold, people: pd.DataFrame, patches: Patches) -> "Preparation":
+        design = fold.protocol.design(people.iloc[fold.split.train])
+        return cls(method, patches, fold.normalizer, fit_pls(method, fold, patches), design)
 
-    @property
-    def fuses(self) -> bool:
-        return self.is_network and len(self.feature_set.maps) > 1
+    def patch_means(self, features: Features, people: pd.DataFrame) -> Tensor:
+        """(n_patches, n_maps, n_people), of the method's standardised maps."""
+        means = torch.zeros(len(self.patches) + 1, *features.shape[1:])
+        for span, values in self.normalizer.of_set(self.method.feature_set).apply(features, people):
+            self.patches.add_to_means(means, span, values)
+        return means[:-1]
 
-    @property
-    def by_vertex(self) -> bool:
-        return self.is_network and self.recipe.tokens == "vertices"
+    def inputs(
+        self, features: Features, people: pd.DataFrame, means: Tensor, parts: np.ndarray | None = None
+    ) -> Tensor:
+        """(n_people, n, channels), given their ``patch_means``. ``features`` are read only if the method needs them.
 
-    @property
-    def needs_vertices(self) -> bool:
-        """Whether its inputs take more than the supervertex means of the maps."""
-        return self.by_vertex or (self.fuses and not self.recipe.share_weights)
+        ``parts`` names each person's column of ``pls``. The first, and default, is for people who trained nothing.
+        """
+        parts = np.zeros(len(people), int) if parts is None else parts
+        if self.method.model == "covariates":
+            return as_float32(self.design.matrix(people, intercept=True))[..., None]
+        if self.method.needs_vertices:
+            return self._from_vertices(features, people, parts)[..., None]
+        tokens = _scores(self.pls, means, parts)[:, None] if self.method.is_network else means
+        return tokens.permute(2, 0, 1).contiguous()
 
-    def classifier(self, shape: tuple[int, ...], patches: Patches) -> Classifier:
-        return Classifier(shape, build_network(self.model, patches, self.recipe) if self.is_network else None)
+    def _from_vertices(self, features: Features, people: pd.DataFrame, parts: np.ndarray) -> Tensor:
+        patches, by_vertex = self.patches, self.method.by_vertex
+        weights = self.pls[patches.labels] if len(self.pls) == len(patches) else self.pls
+        inputs = torch.zeros(len(people), len(weights) if by_vertex else len(patches) + 1)
+        for span, values in self.normalizer.of_set(self.method.feature_set).apply(features, people):
+            scores = _scores(weights[span], values, parts)
+            if by_vertex:
+                inputs[:, span] = scores.T
+            else:
+                patches.add_to_means(inputs.T, span, scores)
+        return inputs if by_vertex else inputs[:, :-1]
 
 
 def fit_pls(method: Method, fold: Fold, patches: Patches) -> Tensor:
@@ -65,32 +84,6 @@ def fit_pls(method: Method, fold: Fold, patches: Patches) -> Tensor:
         strength = torch.nn.functional.normalize(covariances.square().sum(1, keepdim=True), p=1, dim=0, eps=1e-30)
         covariances = covariances + POOLING * (strength * covariances).sum(0)
     return pls_weights(covariances) * scales
-
-
-def from_patch_means(method: Method, means: Tensor, pls: Tensor, parts: np.ndarray) -> Tensor:
-    """(n_people, n_patches, channels). Each person is scored with the column of ``pls`` that ``parts`` names."""
-    return (_scores(pls, means, parts)[:, None] if method.is_network else means).permute(2, 0, 1).contiguous()
-
-
-def from_vertices(
-    method: Method,
-    features: Features,
-    people: pd.DataFrame,
-    normalizer: Normalizer,
-    patches: Patches,
-    pls: Tensor,
-    parts: np.ndarray,
-) -> Tensor:
-    """(n_people, n_cortex or n_patches, 1), for the methods that need a pass over the features."""
-    weights = pls[patches.labels] if len(pls) == len(patches) else pls
-    inputs = torch.zeros(len(people), len(weights) if method.by_vertex else len(patches) + 1)
-    for span, values in normalizer.apply(features, people):
-        scores = _scores(weights[span], values, parts)
-        if method.by_vertex:
-            inputs[:, span] = scores.T
-        else:
-            patches.add_to_means(inputs.T, span, scores)
-    return (inputs if method.by_vertex else inputs[:, :-1])[..., None]
 
 
 def _scores(weights: Tensor, values: Tensor, parts: np.ndarray) -> Tensor:

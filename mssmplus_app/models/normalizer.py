@@ -1,15 +1,16 @@
 """The first links of the chain, which treat each map at each vertex alone: harmonise, correct for age, standardise."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import pandas as pd
 import torch
 
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.stats.blocks import Features, as_float32, blocks
+from mssmplus_app.stats.blocks import Features, blocks
 from mssmplus_app.stats.design import Design
 from mssmplus_app.stats.harmonization import ComBat
+from mssmplus_app.stats.tensors import as_float32
 
 
 @dataclass(frozen=True)
@@ -20,16 +21,15 @@ class Normalizer:
     coefficients: torch.Tensor  # (n_vertices, n_maps, 1 + degree): the training people's level, and the age model
     scale: torch.Tensor  # (n_vertices, n_maps): 1 / standard deviation, or 0 where nothing varies
 
-    def harmonized(self, features: Features, people: pd.DataFrame) -> Iterator[tuple[slice, torch.Tensor]]:
-        correct = self.combat.corrector(people) if self.combat else None
-        for span, values in blocks(features):
-            yield span, correct(span, values) if correct else values
+    def harmonizer(self, people: pd.DataFrame) -> Callable[[slice, torch.Tensor], torch.Tensor]:
+        return self.combat.corrector(people) if self.combat else lambda _, values: values
 
     def apply(self, features: Features, people: pd.DataFrame) -> Iterator[tuple[slice, torch.Tensor]]:
         """Blocks of standardised values (n_vertices, n_maps, n_people). No diagnosis is read."""
-        basis = as_float32(self.age.matrix(people, intercept=True))
-        for span, values in self.harmonized(features, people):
-            yield span, residuals(values, self.coefficients[span], basis).mul_(self.scale[span, :, None])
+        basis, harmonize = as_float32(self.age.matrix(people, intercept=True)), self.harmonizer(people)
+        for span, values in blocks(features):
+            corrected = residuals(harmonize(span, values), self.coefficients[span], basis)
+            yield span, corrected.mul_(self.scale[span, :, None])
 
     def of_set(self, feature_set: FeatureSet) -> "Normalizer":
         if feature_set == self.feature_set:

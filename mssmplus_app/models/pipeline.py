@@ -12,15 +12,16 @@ from torch import Tensor
 
 from mssmplus_app.models.classifier import Classifier
 from mssmplus_app.models.fold import Fold
-from mssmplus_app.models.inputs import Method, fit_pls, from_patch_means, from_vertices
+from mssmplus_app.models.inputs import Preparation
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.networks.svvit import SVViT
-from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.ridge import fit_ridge
 from mssmplus_app.models.training import Examples, train
-from mssmplus_app.stats.blocks import Features, as_float32
-from mssmplus_app.stats.design import Design, logistic_fit
+from mssmplus_app.stats.blocks import Features
+from mssmplus_app.stats.design import logistic_fit
 from mssmplus_app.stats.pls import label_contrast
+from mssmplus_app.stats.tensors import as_float32
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,16 @@ class Reading:
     attributions: np.ndarray | None = None
     attention: np.ndarray | None = None
 
+    @property
+    def explanations(self) -> dict[str, np.ndarray]:
+        named = {"attribution": self.attributions, "attention": self.attention}
+        return {name: values for name, values in named.items() if values is not None}
+
 
 @dataclass(frozen=True)
-class Pipeline:
-    """A fitted chain. Its ``normalizer`` is the fold's, and may cover more maps than the method uses."""
+class Pipeline(Preparation):
+    """A fitted chain, for people whom it has not seen."""
 
-    method: Method
-    patches: Patches
-    normalizer: Normalizer
-    pls: Tensor  # (n_vertices or n_patches, n_maps, 1)
-    design: Design  # of the covariates model
     classifier: Classifier
 
     @classmethod
@@ -58,32 +59,16 @@ class Pipeline:
         ``features`` hold the method's own maps, and are read only if it ``needs_vertices``.
         """
         torch.manual_seed(fold.protocol.seed)
-        labels, normalizer = people["label"].to_numpy(float), fold.normalizer
-        design = fold.protocol.design(people.iloc[fold.split.train])
-        pls = fit_pls(method, fold, patches)
-        means = fold.patch_means[:, method.feature_set.positions_in(fold.feature_set)]
+        labels, preparation = people["label"].to_numpy(float), Preparation.of(method, fold, people, patches)
         # A training person's inputs come from PLS weights that were fitted without their inner part.
-        inputs = _inputs(method, patches, normalizer, pls, design, features, people, means, fold.parts)
+        inputs = preparation.inputs(features, people, fold.means_of(method.feature_set), fold.parts)
         classifier = method.classifier(inputs.shape[1:], patches)
         classifier.fit_scaling(inputs[fold.split.train], as_float32(labels[fold.split.train] == 0))
         left_out = _fit_linear_path(classifier, method, fold, inputs, labels)
         history = _fit_network(classifier.to(device), method, fold, inputs, labels, patches, left_out)
-        pipeline = cls(method, patches, normalizer, pls[..., :1].contiguous(), design, classifier)
+        pls = preparation.pls[..., :1].contiguous()
+        pipeline = cls(method, patches, fold.normalizer, pls, preparation.design, classifier)
         return pipeline, inputs[fold.split.test], history
-
-    def patch_means(self, features: Features, people: pd.DataFrame) -> Tensor:
-        """(n_patches, n_maps, n_people), of the method's standardised maps."""
-        means = torch.zeros(len(self.patches) + 1, *features.shape[1:])
-        for span, values in self.normalizer.of_set(self.method.feature_set).apply(features, people):
-            self.patches.add_to_means(means, span, values)
-        return means[:-1]
-
-    def inputs(self, features: Features, people: pd.DataFrame, means: Tensor) -> Tensor:
-        """What the classifier takes for people whom the chain has not seen, given their ``patch_means``."""
-        parts = np.zeros(len(people), int)
-        return _inputs(
-            self.method, self.patches, self.normalizer, self.pls, self.design, features, people, means, parts
-        )
 
     def read(self, inputs: Tensor, *, explain: bool = True) -> Reading:
         logits = self.classifier.logits(inputs).double().numpy()
@@ -94,24 +79,6 @@ class Pipeline:
             self.patches.means(parts.T).T * as_float32(self.patches.sizes) if self.method.by_vertex else parts
         )
         return Reading(logits, attributions.numpy(), None if attention is None else attention.numpy())
-
-
-def _inputs(
-    method: Method,
-    patches: Patches,
-    normalizer: Normalizer,
-    pls: Tensor,
-    design: Design,
-    features: Features,
-    people: pd.DataFrame,
-    means: Tensor,
-    parts: np.ndarray,
-) -> Tensor:
-    if method.model == "covariates":
-        return as_float32(design.matrix(people, intercept=True))[..., None]
-    if method.needs_vertices:
-        return from_vertices(method, features, people, normalizer.of_set(method.feature_set), patches, pls, parts)
-    return from_patch_means(method, means, pls, parts)
 
 
 def _fit_linear_path(classifier: Classifier, method: Method, fold: Fold, inputs: Tensor, labels: np.ndarray) -> Tensor:

@@ -17,7 +17,7 @@ from mssmplus_app.errors import InputError
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.ensemble import Ensemble
 from mssmplus_app.models.fold import Protocol
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline

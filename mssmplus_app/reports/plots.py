@@ -12,6 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mssmplus_app.stats.metrics import by_threshold
+
 INK, FAINT = "#1d2530", "#8b95a1"
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#a6a600", "#444444"]
 WIDTH_INCHES = 10
@@ -49,7 +51,8 @@ def curves(predictions: Mapping[str, pd.DataFrame]) -> Figure:
     """ROC, precision-recall and calibration curves from each method's ``label`` and ``probability``."""
     figure, (roc, precision, calibration) = _panels(3, 3.5 + 0.2 * -(-len(predictions) // 4))
     for rows in predictions.values():
-        cases, controls = counts_above(rows["label"].to_numpy(), rows["probability"].to_numpy())
+        labels, probabilities = rows[["label", "probability"]].to_numpy(float).T
+        (cases,), (controls,) = by_threshold(labels, probabilities, np.ones((1, len(rows))))
         roc.plot(np.r_[0, controls / controls[-1]], np.r_[0, cases / cases[-1]])
         shares = cases / (cases + controls)
         precision.step(np.r_[0, cases / cases[-1]], np.r_[shares[0], shares])
@@ -64,12 +67,6 @@ def curves(predictions: Mapping[str, pd.DataFrame]) -> Figure:
         axes.plot((0, 1), chance, ":", color=FAINT, zorder=0)
         axes.set(title=title, xlabel=x, ylabel=y, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     return figure
-
-
-def counts_above(labels: np.ndarray, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The cases and the controls at or above each distinct probability, from the highest."""
-    levels = np.unique(-probabilities, return_inverse=True)[1]
-    return np.bincount(levels, labels).cumsum(), np.bincount(levels, 1 - labels).cumsum()
 
 
 def forest(table: pd.DataFrame, names: Sequence[str], scores: Mapping[str, str], reference: Sequence[float]) -> Figure:

@@ -55,10 +55,6 @@ def with_spread(means: pd.Series, spreads: pd.Series, style: str = ".3f") -> pd.
     return numbers(means, style) + (" ± " + numbers(spreads, style)).where(spreads.notna(), "")
 
 
-def count(n: int, noun: str, plural: str = "") -> str:
-    return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
-
-
 def series(words: Iterable[str]) -> str:
     *others, last = [*words] or ["none"]
     return f"{', '.join(others)} and {last}" if others else last

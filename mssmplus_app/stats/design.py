@@ -80,4 +80,9 @@ class Overlap:
 
 def effective_size(weights: np.ndarray, labels: np.ndarray) -> float:
     """How many unweighted people would give the same precision (Kish), summed over the two groups."""
-    return float(sum(weights[labels == group].sum() ** 2 / (weights[labels == group] ** 2).sum() for group in (0, 1)))
+    return sum(effective_sizes(weights, labels))
+
+
+def effective_sizes(weights: np.ndarray, labels: np.ndarray) -> list[float]:
+    """Of the cases and of the controls."""
+    return [float(weights[labels == group].sum() ** 2 / (weights[labels == group] ** 2).sum()) for group in (1, 0)]

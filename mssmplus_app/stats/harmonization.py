@@ -8,8 +8,9 @@ import pandas as pd
 import torch
 
 from mssmplus_app.stats.age import least_squares_projector
-from mssmplus_app.stats.blocks import Features, as_float32, blocks, inverse_spread
+from mssmplus_app.stats.blocks import Features, blocks
 from mssmplus_app.stats.design import Design
+from mssmplus_app.stats.tensors import as_float32, inverse_spread
 
 MIN_SITE_SIZE = 5  # below this a site's mean is mostly its people's own, and would put their data in a saved model
 

@@ -7,7 +7,8 @@ fit is one matrix product.
 import numpy as np
 import torch
 
-from mssmplus_app.stats.blocks import Features, as_float32, blocks, inverse_spread
+from mssmplus_app.stats.blocks import Features, blocks
+from mssmplus_app.stats.tensors import as_float32, inverse_spread
 
 
 def label_contrast(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:

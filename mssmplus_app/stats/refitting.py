@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from mssmplus_app.lanes import aligned_zeros, load, store, zeros
-from mssmplus_app.stats.blocks import product, spans
+from mssmplus_app.stats.blocks import spans
+from mssmplus_app.stats.tensors import product
 
 LANES = 64  # labellings that are worked out together; their number must be a multiple of it
 PRODUCT_VALUES = {"cpu": 3 * 2**19, "cuda": 2**25}  # of one product: on a processor it should stay in the cache

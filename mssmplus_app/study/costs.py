@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from mssmplus_app.jobs.costs import Cost
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.resources import GB, Resources
 from mssmplus_app.settings import Settings
 from mssmplus_app.surface.tiles import TILE_SIZE
 
 PROCESS_GB = 0.5  # Python with torch loaded
-STREAMING_GB = 0.3  # the blocks on their way through
+STREAMING_GB = 0.5  # the blocks on their way through
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,16 @@ class Size:
         return 4 * self.maps * (self.vertices * (12 + 2 * self.sites) + self.patches * self.people) / GB
 
 
-def of_fold(size: Size) -> Cost:
-    seconds = size.values * 6e-9 * (3 if size.sites else 1)
-    return Cost(seconds, PROCESS_GB + STREAMING_GB + size.fold_gb * (3 if size.sites else 1.2), size.fold_gb)
+def of_folds(size: Size, count: int) -> Cost:
+    """Of one pass over the features."""
+    seconds = size.values * (1e-9 + count * 7e-10) * (4 if size.sites else 1)
+    memory_gb = count * (size.fold_gb * (2.2 if size.sites else 1) + 0.05)
+    return Cost(seconds, PROCESS_GB + STREAMING_GB + memory_gb, count * size.fold_gb)
+
+
+def folds_at_once(size: Size, n_folds: int, resources: Resources) -> int:
+    counts = range(1, n_folds + 1)
+    return max((count for count in counts if of_folds(size, count).memory_gb <= resources.memory_gb), default=1)
 
 
 def of_fit(method: Method, size: Size) -> Cost:

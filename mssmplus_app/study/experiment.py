@@ -1,10 +1,9 @@
-"""Cross-validation as resumable jobs: one for each fold's pass over the features, one for each fit."""
+"""Cross-validation as resumable jobs: one pass over the features for the folds, and a job for each fit."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
-from functools import lru_cache, partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,32 +11,23 @@ from scipy.special import expit
 
 from mssmplus_app.dataset.selection import TRAINING_ROLES
 from mssmplus_app.dataset.store import StoredFeatures
-from mssmplus_app.jobs.costs import Cost
 from mssmplus_app.jobs.dispatch import run_all
-from mssmplus_app.jobs.job import Job, fingerprint
+from mssmplus_app.jobs.job import Job, fingerprint, is_finished
 from mssmplus_app.models.devices import choose_device
 from mssmplus_app.models.evaluation import Evaluation
 from mssmplus_app.models.fold import Fold, Protocol
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.pipeline import Pipeline
 from mssmplus_app.models.splits import Split, cross_validation
+from mssmplus_app.resources import Resources
+from mssmplus_app.stats.blocks import spans
 from mssmplus_app.study import costs
-from mssmplus_app.study.predictions import evaluate, group_means, prediction_table
+from mssmplus_app.study.fitting import Gathering, Outcome, fit, load_fold, load_normalizer, load_outcome
+from mssmplus_app.study.predictions import evaluate, prediction_table
 from mssmplus_app.study.study import Study
-from mssmplus_app.study.torch_jobs import load_result, save_result, use_given_threads
 
 WORTH_WORKERS_S = 8  # starting one takes about three seconds
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One fit's results on its test people. ``maps`` are (2, n_patches): the weighted means of controls and cases."""
-
-    logits: np.ndarray
-    maps: dict[str, np.ndarray]
-    history: list[dict[str, float]]
-    learned: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -50,7 +40,6 @@ class Experiment:
     splits: list[Split]
     protocol: Protocol
     patches: Patches
-    _digests: dict[str, str] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, study: Study, rows: np.ndarray | None = None) -> "Experiment":
@@ -61,22 +50,35 @@ class Experiment:
         splits = cross_validation(analysed, people["label"].to_numpy(), reference, settings.folds, settings.seed)
         return cls(study, people, study.features.of_people(rows), splits, study.protocol, study.patches)
 
+    def gather(self) -> None:
+        """Prepare the folds that are not done yet, as many in one pass as the memory allows."""
+        settings, folders = self.study.settings, self._fold_folders
+        splits = [split for split in self.splits if not is_finished(folders[split.name], folders[split.name].name)]
+        at_once = costs.folds_at_once(self.size, len(splits), Resources.of(settings))
+        shared = self.features, self.people, self.protocol, self.patches
+        groups = [splits[some] for some in spans(len(splits), at_once)]
+        tasks = [Gathering(*shared, group, [folders[split.name] for split in group]) for group in groups]
+        run_all(tasks, settings, "Preparing folds", memory_gb=costs.of_folds(self.size, at_once).memory_gb, workers=1)
+
     def run(self, methods: Iterable[Method], title: str) -> None:
         """Do the folds and fits that are not done yet."""
-        size = self.size
-        self._run({self._fold_job(split): costs.of_fold(size) for split in self.splits}, "Preparing folds")
-        methods = sorted(methods, key=lambda method: -costs.of_fit(method, size).seconds)
-        jobs = {self._fit_job(method, split): costs.of_fit(method, size) for split in self.splits for method in methods}
-        on_gpu = choose_device(self.study.settings.device).type == "cuda" and any(each.is_network for each in methods)
-        self._run(jobs, title, alone=on_gpu)
+        self.gather()
+        each_cost = {method: costs.of_fit(method, self.size) for method in methods}
+        methods = sorted(each_cost, key=lambda method: -each_cost[method].seconds)
+        jobs = {self._fit_job(method, split): each_cost[method] for split in self.splits for method in methods}
+        if pending := {job: cost for job, cost in jobs.items() if not job.is_done()}:
+            settings, memory_gb = self.study.settings, max(cost.memory_gb for cost in pending.values())
+            on_gpu = choose_device(settings.device).type == "cuda" and any(each.is_network for each in methods)
+            alone = on_gpu or sum(cost.seconds for cost in pending.values()) < WORTH_WORKERS_S
+            run_all(list(pending), settings, title, memory_gb=memory_gb, reserved_gb=1, workers=int(alone))
         self.study.facts["recipes"] |= {each.model: asdict(each.recipe) for each in methods if each.is_network}
 
-    @property
+    @cached_property
     def size(self) -> costs.Size:
         sites = self.people[self.protocol.batch].nunique() if self.protocol.batch else 0
         return costs.Size(len(self.people), *self.features.shape[:2], len(self.patches), sites)
 
-    @property
+    @cached_property
     def tested(self) -> pd.DataFrame:
         """The test people, fold after fold: the order of every method's predictions."""
         return pd.concat(
@@ -84,77 +86,42 @@ class Experiment:
         )
 
     def fold(self, split: Split) -> Fold:
-        return _load(self._fold_job(split).folder)[0]
+        return load_fold(self._fold_folders[split.name])[0]
 
     def outcome(self, method: Method, split: Split) -> Outcome:
-        return load_result(self._fit_job(method, split).folder / "outcome.pt")
+        return load_outcome(self._fit_job(method, split).folder)
 
     def pipeline(self, method: Method, split: Split) -> Pipeline:
         learned = self.outcome(method, split).learned
         classifier = method.classifier(learned["state"]["centre"].shape, self.patches)
         classifier.load_state_dict(learned["state"])
-        return Pipeline(
-            method, self.patches, self.fold(split).normalizer, learned["pls"], learned["design"], classifier
-        )
+        normalizer = load_normalizer(self._fold_folders[split.name])
+        return Pipeline(method, self.patches, normalizer, learned["pls"], learned["design"], classifier)
+
+    def logits(self, method: Method) -> np.ndarray:
+        return np.concatenate([self.outcome(method, split).logits for split in self.splits])
 
     def predictions(self, methods: Iterable[Method]) -> pd.DataFrame:
-        tested, tables = self.tested, []
-        for method in methods:
-            logits = np.concatenate([self.outcome(method, split).logits for split in self.splits])
-            tables.append(prediction_table(method, tested, expit(logits)))
+        tables = [prediction_table(method, self.tested, expit(self.logits(method))) for method in methods]
         return pd.concat(tables, ignore_index=True)
 
     def evaluate(self, predictions: pd.DataFrame) -> Evaluation:
         return evaluate(predictions, self.tested, self.protocol)
 
-    def _run(self, jobs: dict[Job, Cost], title: str, *, alone: bool = False) -> None:
-        pending = {job: cost for job, cost in jobs.items() if not job.is_done()}
-        if pending:
-            alone = alone or sum(cost.seconds for cost in pending.values()) < WORTH_WORKERS_S
-            memory_gb = max(cost.memory_gb for cost in pending.values())
-            run_all(list(pending), self.study.settings, title, memory_gb=memory_gb, reserved_gb=1, workers=int(alone))
-
-    def _fold_job(self, split: Split) -> Job:
-        if split.name not in self._digests:
-            columns = ["checksum", "label", "age", "sex", *self.protocol.covariates, self.protocol.batch or "label"]
-            table = self.people[list(dict.fromkeys(columns))].to_json()
-            geometry = self.patches.labels, self.patches.members, self.patches.regions
-            self._digests[split.name] = fingerprint(table, self.features.feature_set, split, self.protocol, geometry)
-        digest, parts = self._digests[split.name], (self.features, self.people, split, self.protocol, self.patches)
-        return Job(f"fold {split.name}", self.study.settings.work / "folds" / digest, digest, partial(_gather, *parts))
+    @cached_property
+    def _fold_folders(self) -> dict[str, Path]:
+        """By the split's name. Each is named by its fingerprint."""
+        columns = ["checksum", "label", "age", "sex", *self.protocol.covariates, self.protocol.batch or "label"]
+        geometry = self.patches.labels, self.patches.members, self.patches.regions
+        table = self.people[list(dict.fromkeys(columns))].to_json()
+        shared = fingerprint(table, self.features.feature_set, self.protocol, geometry)
+        return {split.name: self.study.settings.work / "folds" / fingerprint(shared, split) for split in self.splits}
 
     def _fit_job(self, method: Method, split: Split) -> Job:
         if method.model == "covariates":  # the same for every feature set
             method = replace(method, feature_set=self.features.feature_set)
-        fold, settings = self._fold_job(split), self.study.settings
-        digest = fingerprint(fold.fingerprint, method)
-        features = self.features.of_set(method.feature_set) if method.needs_vertices else None
-        write = partial(_fit, fold.folder, method, features, settings.device)
+        fold, settings = self._fold_folders[split.name], self.study.settings
+        digest = fingerprint(fold.name, method)
+        write = partial(fit, fold, method, self.features.of_set(method.feature_set), settings.device)
         name = f"{method.model} on {method.feature_set.name}, fold {split.name}"
         return Job(name, settings.work / "fits" / digest, digest, write)
-
-
-def _gather(
-    features: StoredFeatures, people: pd.DataFrame, split: Split, protocol: Protocol, patches: Patches, folder: Path
-) -> None:
-    use_given_threads()
-    fold = Fold.gather(features, features.feature_set, people, split, protocol, patches)
-    save_result((fold, people, patches), folder / "fold.pt")
-
-
-@lru_cache(maxsize=1)
-def _load(folder: Path) -> tuple[Fold, pd.DataFrame, Patches]:
-    return load_result(folder / "fold.pt")
-
-
-def _fit(fold_folder: Path, method: Method, features: Any, device: str, folder: Path) -> None:
-    use_given_threads()
-    fold, people, patches = _load(fold_folder)
-    place = choose_device(device if method.is_network else "cpu")
-    pipeline, inputs, history = Pipeline.fit(method, fold, features, people, patches, place)
-    reading, tested = pipeline.read(inputs), people.iloc[fold.split.test]
-    maps = {"attribution": reading.attributions, "attention": reading.attention}
-    means = group_means(tested, fold.protocol)
-    learned = {"pls": pipeline.pls, "design": pipeline.design, "state": pipeline.classifier.cpu().state_dict()}
-    summaries = {name: means @ values for name, values in maps.items() if values is not None}
-    save_result(Outcome(reading.logits, summaries, history, learned), folder / "outcome.pt")

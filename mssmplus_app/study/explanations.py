@@ -8,7 +8,7 @@ import pandas as pd
 
 from mssmplus_app.dataset.files import write_table
 from mssmplus_app.dataset.surface_maps import statistic_ending, write_cortex_maps
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.patches import by_region
 from mssmplus_app.study.experiment import Experiment
 

@@ -10,7 +10,7 @@ from mssmplus_app.cohort.roles import Cohort
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.config import Config
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.settings import DEFAULT_MODELS, Settings
 
 

@@ -11,7 +11,7 @@ from mssmplus_app.dataset.store import StoredFeatures
 from mssmplus_app.models.ensemble import Ensemble, Scores
 from mssmplus_app.models.evaluation import Evaluation
 from mssmplus_app.models.fold import Protocol
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.progress import progress
 from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.design import Overlap

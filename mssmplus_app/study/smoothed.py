@@ -10,8 +10,9 @@ from mssmplus_app.dataset.store import Page, StoredFeatures
 from mssmplus_app.dataset.template import Hemisphere
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.progress import progress
-from mssmplus_app.stats.blocks import own_threads, spans
+from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.permutation import Surface
+from mssmplus_app.stats.tensors import own_threads
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
 from mssmplus_app.surface.tiles import compress, plain_tiles, smooth_tiles
 from mssmplus_app.threads import in_threads

@@ -51,7 +51,7 @@ def outer_surface(pial: Mesh) -> Mesh:
     spaces, _ = ndimage.label(ndimage.distance_transform_edt(empty) > CLOSING_RADIUS_MM)
     depth = ndimage.distance_transform_edt(spaces != spaces[0, 0, 0])
     coordinates, faces, *_ = marching_cubes(depth, CLOSING_RADIUS_MM + 0.5, gradient_direction="ascent")
-    return _smoothed(_largest_piece(Mesh(coordinates + origin, faces)))
+    return _smoothed(_without_islands(Mesh(coordinates + origin, faces)))
 
 
 def _check(pial: Mesh) -> None:
@@ -62,9 +62,8 @@ def _check(pial: Mesh) -> None:
         raise ValueError(f"The surface falls into {pieces:,} pieces, so it is no hemisphere")
 
 
-def _largest_piece(mesh: Mesh) -> Mesh:
-    _, pieces = connected_components(mesh.adjacency)
-    kept = pieces == np.bincount(pieces).argmax()
+def _without_islands(mesh: Mesh) -> Mesh:
+    kept = mesh.largest_piece(np.ones(mesh.n_vertices, bool))
     return Mesh(mesh.coordinates[kept], (np.cumsum(kept) - 1)[mesh.faces[kept[mesh.faces[:, 0]]]])
 
 

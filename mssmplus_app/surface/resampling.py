@@ -4,7 +4,6 @@ import numba
 import numpy as np
 
 from mssmplus_app.surface.mesh import Mesh
-from mssmplus_app.surface.sampling import face_normal
 
 MAX_REACH = 6  # cells; a query that finds nothing this near is left to a k-d tree
 
@@ -54,7 +53,7 @@ def _fill_gaps(means: np.ndarray, values: np.ndarray, source: np.ndarray, target
 
 def jacobian(white: Mesh, sphere: Mesh) -> np.ndarray:
     """How much registration stretched the surface at each vertex, relative to the whole, as in ``mris_jacobian``."""
-    before, after = (_vertex_areas(mesh.coordinates, mesh.faces) for mesh in (white, sphere))
+    before, after = white.vertex_areas, sphere.vertex_areas
     return (after / np.maximum(before, 1e-5) * (before.sum() / after.sum())).astype(np.float32)
 
 
@@ -133,14 +132,3 @@ def _means(values: np.ndarray, sources: np.ndarray, targets: np.ndarray, n_targe
                 counts[target, column] += 1
     sums /= counts
     return sums
-
-
-@numba.njit(cache=True, boundscheck=True)
-def _vertex_areas(points: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """``Mesh.vertex_areas`` without its temporary arrays, which would take a third of a scan's time."""
-    areas = np.zeros(len(points))
-    for face in range(len(faces)):
-        x, y, z = face_normal(points, faces, face)
-        for corner in range(3):
-            areas[faces[face, corner]] += np.sqrt(x * x + y * y + z * z) / 6
-    return areas

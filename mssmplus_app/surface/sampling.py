@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from mssmplus_app.features import GRAY_FRACTIONS, WHITE_DEPTHS_MM
-from mssmplus_app.surface.mesh import Mesh
+from mssmplus_app.surface.mesh import Mesh, face_normal
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +75,6 @@ def _normals(points: np.ndarray, faces: np.ndarray) -> np.ndarray:
     for v in range(len(sums)):
         sums[v, 0], sums[v, 1], sums[v, 2] = _unit(sums[v, 0], sums[v, 1], sums[v, 2])
     return sums
-
-
-@numba.njit(cache=True, inline="always")
-def face_normal(points: np.ndarray, faces: np.ndarray, face: int) -> tuple[float, float, float]:
-    """For compiled loops: outward, and twice as long as the face is large."""
-    a, b, c = faces[face, 0], faces[face, 1], faces[face, 2]
-    ux, uy, uz = points[b, 0] - points[a, 0], points[b, 1] - points[a, 1], points[b, 2] - points[a, 2]
-    vx, vy, vz = points[c, 0] - points[a, 0], points[c, 1] - points[a, 1], points[c, 2] - points[a, 2]
-    return uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx
 
 
 @numba.njit(cache=True)

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from mssmplus_app.dataset.derivatives import read_record
+from mssmplus_app.dataset.feature_maps import announce, read_family
 from mssmplus_app.dataset.files import write_json
 from mssmplus_app.dataset.inventory import ScanFiles
-from mssmplus_app.dataset.store import Page, StoredFeatures, read_family, write_page
+from mssmplus_app.dataset.store import Page, StoredFeatures, write_page
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.errors import InputError
 from mssmplus_app.features import FAMILIES, FeatureSet
 from mssmplus_app.jobs.dispatch import run_all
-from mssmplus_app.jobs.job import Job, fingerprint
+from mssmplus_app.jobs.job import Job, fingerprint, is_finished
 from mssmplus_app.resources import GB
 from mssmplus_app.settings import Settings
 
@@ -101,7 +102,7 @@ class Store:
 
     def _read_pages(self) -> None:
         for folder in sorted(self._folder.glob("[!.]*")):
-            if Job(folder.name, folder, folder.name, print).is_done():
+            if is_finished(folder, folder.name):
                 scans = read_record(folder / "scans.json")
                 for column, (key, facts) in enumerate(scans.items()):
                     self._slots[key] = Slot(folder, column, len(scans), **facts)
@@ -110,9 +111,10 @@ class Store:
 def _write(paths: dict[str, list[Path]], family: str, template: Template, folder: Path) -> None:
     values = np.zeros((len(paths), len(FAMILIES[family].maps), template.n_cortex), np.float32)
     facts: dict[str, dict[str, Any]] = {}
+    announce(path for pair in paths.values() for path in pair)
     for column, (key, pair) in enumerate(paths.items()):
         try:
-            values[column], missing = read_family(pair, family, template)
+            missing = read_family(pair, family, template, values[column])
             facts[key] = {"checksum": hashlib.sha256(values[column]).hexdigest()[:12], "missing": missing}
         except InputError as error:
             if isinstance(error.__cause__, OSError):  # permissions or a network hiccup: not to be remembered

@@ -8,7 +8,7 @@ from functools import cached_property
 from mssmplus_app.dataset.bids import find_scans, t1w_metadata
 from mssmplus_app.dataset.derivatives import describe_output, feature_name, other_generator, read_record, sidecar_of
 from mssmplus_app.dataset.freesurfer import REQUIRED, Reconstruction, Reconstructions, subjects_dirs
-from mssmplus_app.dataset.labels import in_order, listing
+from mssmplus_app.dataset.labels import count, in_order, listing
 from mssmplus_app.dataset.origin import Origin
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.template import Template, find_template
@@ -130,7 +130,11 @@ class ParticipantRun:
         tasks, self.to_reconstruct = self.to_reconstruct, []
         if not tasks:
             return
-        log.info("Running recon-all on %s. Each takes hours; the logs are in %s.", _scans(tasks), tasks[0].subjects_dir)
+        log.info(
+            "Running recon-all on %s. Each takes hours; the logs are in %s.",
+            count(len(tasks), "scan"),
+            tasks[0].subjects_dir,
+        )
         causes = run_jobs(tasks, self.settings, "recon-all", memory_gb=RECON_ALL_COST.memory_gb)
         self._fail({task.scan: causes[task.name] for task in tasks if task.name in causes})
         self.to_measure += [self._measurement(t.scan, t.reconstruction) for t in tasks if t.name not in causes]
@@ -142,7 +146,7 @@ class ParticipantRun:
         describe_output(output)
         jobs = {each.scan: each.job(output) for each in measurements}
         pending = [each for each in measurements if not jobs[each.scan].is_done()]
-        log.info("Measuring %s; %d done before.", _scans(pending), len(jobs) - len(pending))
+        log.info("Measuring %s; %d done before.", count(len(pending), "scan"), len(jobs) - len(pending))
         memory_gb = max((each.cost.memory_gb for each in pending), default=0)
         causes = run_jobs([jobs[each.scan] for each in pending], self.settings, "Measuring", memory_gb=memory_gb)
         self._fail({scan: causes[scan.name] for scan in jobs if scan.name in causes})
@@ -159,7 +163,7 @@ class ParticipantRun:
         for task in self.to_reconstruct:
             log.info("Would run recon-all for %s on %s", task.name, listing(image.name for image in task.scan.images))
         versions = Counter(each.reconstruction.version or "unknown" for each in self.to_measure)
-        log.info("FreeSurfer versions: %s.", listing(f"{version} ({count})" for version, count in versions.items()))
+        log.info("FreeSurfer versions: %s.", listing(f"{version} ({n})" for version, n in versions.items()))
         counts = len(pending), len(self.to_reconstruct), len(self.to_measure) - len(pending), len(self.failed)
         log.info("To measure: %d. To reconstruct first: %d. Done before: %d. Not usable: %d.", *counts)
         later = [self._measurement(task.scan, task.reconstruction) for task in self.to_reconstruct]
@@ -174,7 +178,7 @@ class ParticipantRun:
                 log.warning("%s failed quality control, and will be left out: %s.", scan.name, "; ".join(reasons))
         if self.finished:
             report = output / f"{self.finished[0].participant_id if not self.finished[1:] else 'sub-*'}.html"
-            log.info("Finished %s. See %s", _scans(self.finished), report)
+            log.info("Finished %s. See %s", count(len(self.finished), "scan"), report)
         if self.failed:
             log.error("Not done, for the causes above: %s.", listing((scan.name for scan in self.failed), 20))
         if stale := [scan.name for scan in self.failed if any(scan.anat_dir(output).glob("*.gii"))]:
@@ -188,7 +192,3 @@ class ParticipantRun:
         for cause, scans in alike.items():
             log.error("Cannot process %s: %s", listing((scan.name for scan in scans), 20), cause)
         self.failed += causes
-
-
-def _scans(items: Sequence[object]) -> str:
-    return f"{len(items):,} scan{'s' * (len(items) != 1)}"

@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 
 from mssmplus_app.cohort.phenotype import describe
+from mssmplus_app.dataset.feature_maps import read_family
 from mssmplus_app.dataset.files import write_table
 from mssmplus_app.dataset.inventory import ScanFiles
 from mssmplus_app.dataset.model_card import describe_model
 from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.store import read_family
 from mssmplus_app.dataset.surface_maps import write_cortex_maps
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.features import FAMILIES
 from mssmplus_app.jobs.job import Job, fingerprint
 from mssmplus_app.models.ensemble import Ensemble, Scores
 from mssmplus_app.models.patches import by_region
@@ -81,15 +82,16 @@ def _score(model: Ensemble, files: ScanFiles, person: pd.DataFrame) -> Scores:
     families = model.method.feature_set.families
     if fault := files.problem(families) or mismatch(model.card, files):
         raise InputError(fault)
-    maps = np.vstack([read_family(files.paths[family], family, model.patches.template)[0] for family in families])
-    return model.score(maps.T[..., None], person)
+    template = model.patches.template
+    maps = {family: np.empty((len(FAMILIES[family].maps), template.n_cortex), np.float32) for family in families}
+    for family, values in maps.items():
+        read_family(files.paths[family], family, template, values)
+    return model.score(np.vstack(list(maps.values())).T[..., None], person)
 
 
 def _write_explanation(model: Ensemble, scores: Scores, folder: Path, prefix: str) -> pd.DataFrame:
     """Write the deviations, attribution and attention of one person, and return the table of regions."""
-    patches, reading = model.patches, scores.reading
-    parts = {"attribution": reading.attributions, "attention": reading.attention}
-    maps = {name: values[0] for name, values in parts.items() if values is not None}
+    patches, maps = model.patches, {name: values[0] for name, values in scores.reading.explanations.items()}
     deviations = dict(zip(model.method.feature_set.maps, scores.deviations[0].T, strict=True))
     for kind, arrays in ({"deviation": deviations} | {name: {name: values} for name, values in maps.items()}).items():
         spread = {name: patches.spread(values) for name, values in arrays.items()}

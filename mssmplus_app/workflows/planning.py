@@ -7,7 +7,7 @@ from mssmplus_app.analyses import asked_for
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.jobs.costs import Cost, describe, free_disk_gb
 from mssmplus_app.models.devices import choose_device
-from mssmplus_app.models.inputs import Method
+from mssmplus_app.models.method import Method
 from mssmplus_app.models.patches import DEFAULT_COUNTS
 from mssmplus_app.resources import Resources
 from mssmplus_app.study import costs
@@ -26,7 +26,8 @@ def check_plan(plan: Plan, unread_gb: float) -> None:
     if any(each.maps for each in needs):
         stages["Mapping"] = [costs.of_maps(size, settings, costs.mapping_threads(size, settings, resources))]
     if fits:
-        stages["Preparing a fold"] = [costs.of_fold(size)] * settings.folds
+        at_once = costs.folds_at_once(size, settings.folds, resources)
+        stages["Preparing a fold"] = [costs.of_folds(size, at_once).repeated(settings.folds / at_once)]
         stages["The largest fit"] = [costs.of_fit(method, size) for method in fits]
     estimate = describe(list(stages.values()), resources, settings.work)
     if choose_device(settings.device).type == "cpu":

@@ -48,7 +48,7 @@ def test_the_same_seed_gives_the_same_tables_with_any_number_of_workers(lab, tmp
 
 def test_a_second_analysis_reads_no_gifti_and_repeats_no_fit(lab, monkeypatch):
     first = lab.results(*QUICK).metrics()
-    monkeypatch.setattr("mssmplus_app.dataset.store.read_maps", None)
+    monkeypatch.setattr("mssmplus_app.dataset.feature_maps.read_maps", None)
     assert len(lab.results(*QUICK, "--max-age", 85, name="younger").metrics()) == 1
     monkeypatch.setattr("mssmplus_app.models.pipeline.Pipeline.fit", None)
     assert lab.results(*QUICK, name="again").metrics().equals(first)

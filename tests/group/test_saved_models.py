@@ -68,6 +68,18 @@ def test_people_who_trained_a_model_are_not_evaluated_with_it(home, trained):
     assert home.run("--model", inside) == Exit.USAGE  # the results would replace the model's own folder
 
 
+def test_a_moved_model_still_leaves_them_out(home, trained, model):
+    held = (trained.table("cohort").role == "holdout").sum()
+    assert home.results("--model", model, name="moved").metrics().n.item() == held
+
+
+def test_a_model_is_evaluated_on_its_own_groups(home, abroad):
+    options = "--analyses classify --features thickness --models linear --groups CN AD"
+    reverse = home.results(*options.split(), name="reverse").folder / "models/thickness_linear"
+    assert abroad.results("--model", reverse, name="reverse").metrics().auroc.item() > 0.8
+    assert abroad.results("--model", reverse, "--groups", "AD", "CN", name="asked").metrics().auroc.item() < 0.2
+
+
 def test_another_cohort_scores_as_the_first_and_one_person_as_in_a_batch(abroad, model, trained):
     results = abroad.results("--model", model)
     batch = results.table("classification/predictions").set_index("participant_id")
@@ -92,6 +104,8 @@ def test_adapting_makes_a_new_sites_controls_score_like_the_others(abroad, model
     logits = np.log(scored.probability / (1 - scored.probability))[scored.label == 0]
 
     assert len(scored) == 185
+    copy = shutil.copytree(options[1], tmp_path / "copy")
+    assert abroad.results("--model", copy, name="copied").metrics().n.item() == 185, "without --exclude too"
     assert not scored.warnings.str.contains("Philips|harmonised").any()
     assert abs(logits[scored.vendor == "Philips"].mean() - logits[scored.vendor != "Philips"].mean()) < logits.std()
 

@@ -28,4 +28,11 @@ class RegionalSVViT(SVViT):
 
     def _regional_question(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = self.tokens(scores)
-        return self.mean @ tokens, tokens, self.mask + self.prior
+        return self.mean @ tokens, tokens[:, (drawn := self.draw())], (self.mask + self.prior)[:, drawn]
+
+    def draw(self) -> Tensor | slice:
+        """With one of every region, which would otherwise have nothing to attend to."""
+        if isinstance(drawn := super().draw(), slice):
+            return drawn
+        one_each = (self.mean * (1 + torch.rand_like(self.prior))).argmax(1)
+        return torch.cat([drawn.to(one_each.device), one_each]).unique()

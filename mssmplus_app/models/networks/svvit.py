@@ -81,13 +81,21 @@ class SVViT(nn.Module):
         self.gain = nn.Parameter(torch.zeros(len(patches), recipe.width)) if recipe.gain else None
         self.position = nn.Parameter(recipe.position_scale * torch.randn(len(patches), recipe.width))
         self.encoder, self.prior = Encoder(recipe), nn.Buffer(torch.zeros(len(patches)))
+        self.tokens_per_step = recipe.tokens_per_step
 
     def forward(self, scores: Tensor) -> Tensor:
-        return self.encoder(self.tokens(scores), self.prior)
+        drawn = self.draw()
+        return self.encoder(self.tokens(scores)[:, drawn], self.prior[drawn])
 
     def attention(self, scores: Tensor) -> Tensor:
         """(batch, n_patches)"""
         return self.encoder.attention(self.tokens(scores), self.prior)
+
+    def draw(self) -> Tensor | slice:
+        """The tokens of this step. Attention is a weighted mean, which a sample estimates at a fraction of the cost."""
+        if not (self.training and 0 < self.tokens_per_step < len(self.prior)):
+            return slice(None)
+        return torch.randperm(len(self.prior))[: self.tokens_per_step]
 
     def tokens(self, scores: Tensor) -> Tensor:
         if self.members is not None:

@@ -2,10 +2,11 @@
 
 import pandas as pd
 
+from mssmplus_app.dataset.labels import count
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table, Text
 from mssmplus_app.reports.results import Results, rows_of
-from mssmplus_app.reports.wording import NOTHING, count, estimate, method_title, numbers, series
+from mssmplus_app.reports.wording import NOTHING, estimate, method_title, numbers, series
 
 
 def saved_model(results: Results) -> Blocks:

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
+from mssmplus_app.dataset.labels import count
 from mssmplus_app.dataset.model_card import SEEN
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table, Text
 from mssmplus_app.reports.results import Results, rows_of
 from mssmplus_app.reports.sections.applied import probabilities
 from mssmplus_app.reports.wording import (
-    count,
     estimate,
     estimates,
     method_title,
@@ -22,7 +22,6 @@ from mssmplus_app.reports.wording import (
 
 RANKING = {"auroc": "AUROC", "auroc_balanced": "Balanced AUROC", "auprc": "AUPRC"}
 DELTAS = {f"delta_{name}": f"Δ {title}" for name, title in RANKING.items()}
-FEW_PEOPLE = 20  # the bootstrap cannot imagine errors that a small group did not show
 DECISIONS = {"sensitivity": "Sensitivity", "specificity": "Specificity", "brier": "Brier score"}
 
 
@@ -71,10 +70,7 @@ def _verdict(results: Results, row: pd.Series, where: str) -> Finding:
             f"{series(results.facts['covariates'])}: {estimate(row, 'auroc_balanced', '.2f')}.",
             doubtful=True,
         )
-    text = f"{who} told {groups} better than chance ({area})."
-    if (fewest := round(row["n"] * min(row["prevalence"], 1 - row["prevalence"]))) < FEW_PEOPLE:
-        return Finding(f"{text} With only {fewest} in one group, that interval may be far too narrow.", doubtful=True)
-    return Finding(text)
+    return Finding(f"{who} told {groups} better than chance ({area}).")
 
 
 def _comparisons(results: Results, main: pd.Series, metrics: pd.DataFrame) -> Blocks:
@@ -106,7 +102,7 @@ def _evaluation(results: Results, folder: str) -> Blocks:
     names = method_titles(metrics)
     folds = "Means over folds, with" if metrics["auroc_sd"].notna().any() else "With"
     caption = (
-        f"{folds} 95% bootstrap intervals, on {count(main['n'], 'person', 'people')}. Chance is 0.5 for AUROC and the "
+        f"{folds} 95% intervals, on {count(main['n'], 'person', 'people')}. Chance is 0.5 for AUROC and the "
         f"prevalence, {main['prevalence']:.3f}, for AUPRC. The balanced AUROC weights people so that the groups match "
         f"in the covariates ({series(results.facts['covariates'])})."
     )

@@ -2,13 +2,14 @@
 
 import pandas as pd
 
+from mssmplus_app.dataset.labels import count
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.models.catalogue import MODELS
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.blocks import Blocks, Finding, Table, Text
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.sections.classification import DELTAS, RANKING
-from mssmplus_app.reports.wording import count, estimates, method_title, numbers, prose, series, set_title
+from mssmplus_app.reports.wording import estimates, method_title, numbers, prose, series, set_title
 
 
 def sweep(results: Results) -> Blocks:

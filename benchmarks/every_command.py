@@ -1,0 +1,59 @@
+"""Each command and analysis, whole, on a small and a large simulated cohort on fsaverage5."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+from commands import Run, command, group_level
+from simulated import demo_template
+from timing import markdown
+
+from mssmplus_app.demo.feature_files import write_cohort
+from mssmplus_app.demo.simulation import Scenario, Simulation
+from mssmplus_app.features import FAMILIES
+
+LINEAR = "--features mssmplus --models linear"
+# In turn, on one work folder. The first reads the features; {model} is the default run's SV-ViT.
+GROUP = {
+    "`group --dry-run`": "--dry-run",
+    "`group`": "--name default",
+    "The same again": "--name default",
+    "`maps`, other settings": "--analyses maps --fwhm 15",
+    "`classify` of six families, `linear`": f"--analyses classify --models linear --features {'+'.join(FAMILIES)}",
+    "`sweep` of their 63 combinations": "--analyses sweep --seed 1",
+    "`ablation`, `linear`": f"--analyses ablation {LINEAR} --seed 2",
+    "`vendors`, `linear`": f"--analyses vendors {LINEAR} --seed 3",
+    "`classify --harmonize vendor`, `linear`": f"--analyses classify {LINEAR} --harmonize vendor",
+    "`maps --protocol published`": "--analyses maps --protocol published",
+    "`group --model`": "--model {model}",
+}
+
+
+def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
+    simulation = Simulation(demo_template(), Scenario(people=people, seed=seed, world=seed))
+    write_cohort(simulation, folder / "bids", folder / "output", FAMILIES)
+    model, scans = folder / "output/group/default/models/mssmplus_sv-vit", people // 10
+    for number, (work, options) in enumerate(GROUP.items()):
+        yield work, group_level(folder, f"--name run{number} {options.format(model=model)}")
+    participant = folder / "demo", folder / "scans", "participant", "--space", "fsaverage5"
+    yield "`mssmplus-demo`, a tenth of the people", command(folder / "demo", "--people", scans, program="mssmplus-demo")
+    yield "`participant` on those", command(*participant)
+    yield "Then with `--model`", command(*participant, "--model", model)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--people", type=int, nargs="+", default=[130, 1300])
+    parser.add_argument("--seed", type=int, default=808)
+    arguments, columns = parser.parse_args(), {}
+    for people in arguments.people:
+        with tempfile.TemporaryDirectory() as scratch:
+            own = runs(Path(scratch), people, arguments.seed)
+            columns[f"{people:,} people"] = {work: f"{run.seconds:.1f} s, {run.peak_gb:.1f} GB" for work, run in own}
+    print(markdown(pd.DataFrame(columns).reset_index(names="Command")))
+
+
+if __name__ == "__main__":
+    main()

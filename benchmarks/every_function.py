@@ -1,0 +1,86 @@
+"""The functions of docs/python.md that have no peer in statistics_speed.py, on a small and a large input."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.spatial.transform import Rotation
+from simulated import demo_template
+from timing import duration, markdown, seconds
+
+from mssmplus_app.dataset.template import Hemisphere, load_template
+from mssmplus_app.demo.simulation import Scenario, draw_people
+from mssmplus_app.stats import metrics
+from mssmplus_app.stats.design import Design, Overlap
+from mssmplus_app.stats.harmonization import ComBat
+from mssmplus_app.stats.vendors import welch_tests
+from mssmplus_app.surface.face_patches import bfs
+from mssmplus_app.surface.gyrification import local_gyrification
+from mssmplus_app.surface.mesh import Mesh
+from mssmplus_app.surface.resampling import jacobian, resample
+from mssmplus_app.surface.sampling import Volume, sample_profiles, vertex_normals
+from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
+from mssmplus_app.surface.supervertices import partition
+
+RNG = np.random.default_rng(808)
+
+
+def on_a_mesh(side: Hemisphere, patches: int) -> dict[str, Callable]:
+    def fresh(mesh: Mesh = side.white) -> Mesh:
+        return Mesh(mesh.coordinates, mesh.faces)  # without what it has cached
+
+    volume = Volume(RNG.integers(1, 255, (256,) * 3, np.uint8), np.eye(4) - np.outer([128, 128, 128, 0], [0, 0, 0, 1]))
+    maps, turned = (
+        RNG.random((side.n_vertices, 13), np.float32),
+        Rotation.random(rng=RNG).apply(side.sphere.coordinates),
+    )
+    steps = smoothing_steps(10, side.areas_mm2.mean())
+    return {
+        "`Mesh.adjacency`": lambda: fresh().adjacency,
+        "`vertex_normals`": lambda: vertex_normals(side.white),
+        "`sample_profiles`": lambda: sample_profiles(volume, side.white, 2 + maps[:, 0]),
+        "`resample`, 13 maps": lambda: resample(maps, turned, side.sphere.coordinates),
+        "`jacobian`": lambda: jacobian(fresh(), fresh(side.sphere)),
+        "`Smoother`, made and called on 13 maps": lambda: Smoother(side.white.adjacency, side.cortex, steps)(maps),
+        "`local_gyrification`": lambda: local_gyrification(fresh(side.pial)),
+        "`partition`": lambda: partition(side.white, side.cortex, side.regions, patches),
+        "`bfs`": lambda: bfs(side.white, side.cortex, side.regions, patches),
+    }
+
+
+def on_people(count: int) -> dict[str, Callable]:
+    people = draw_people(Scenario(people=count, seed=808))
+    people = people.assign(label=(people.diagnosis == "AD") * 1.0, site=RNG.integers(0, count // 30, count))
+    labels, scores, rows = people.label.to_numpy(), RNG.random(count), np.arange(count)
+    design, counts = Design.fit(people, ["age", "sex"], ["sex"]), metrics.bootstrap_counts(labels, 1000, RNG)
+    features = RNG.standard_normal((10_000, 11, count), np.float32)
+    return {
+        "`Overlap.fit`": lambda: Overlap.fit(people, design),
+        "`ComBat.fit`, 110,000 values a person, 30 people a site": lambda: ComBat.fit(
+            features, people, rows, "site", design
+        ),
+        "`auroc` of 1,000 resamples": lambda: metrics.auroc(labels, scores, counts),
+        "`welch_tests`": lambda: welch_tests(scores, people.vendor.to_numpy(str), 1),
+    }
+
+
+def table(columns: dict[str, dict[str, Callable]]) -> str:
+    times = {
+        size: {name: duration(seconds(work, warm_up=True)) for name, work in calls.items()}
+        for size, calls in columns.items()
+    }
+    return markdown(pd.DataFrame(times).reset_index(names="Function"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("fsaverage", type=Path, help="FreeSurfer's fsaverage folder")
+    large = load_template("fsaverage", parser.parse_args().fsaverage).hemispheres[1]
+    meshes = {"10,242 vertices": on_a_mesh(demo_template().hemispheres[1], 80), "163,842": on_a_mesh(large, 1280)}
+    print(table(meshes), table({"90 people": on_people(90), "1,800": on_people(1800)}), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""The group level from the command line, on simulated people with the vendors, sexes and ages of the paper's cohort.
+
+Each stage is set beside its limit, which is measured in the same run. All 2,138 people take 73 GB in FOLDER.
+"""
+
+import argparse
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from commands import Run, group_level
+from timing import duration, markdown, seconds
+
+from mssmplus_app.dataset.template import Template, load_template
+from mssmplus_app.demo.feature_files import write_cohort
+from mssmplus_app.demo.simulation import Scenario, Simulation
+from mssmplus_app.stats.tensors import product
+from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
+from mssmplus_app.surface.tiles import smooth_tiles
+
+# Vendor, diagnosis, mean and SD of age, women and men: Table 2 of the paper, and 50 more controls of each vendor.
+STRATA = [
+    ("Siemens", "AD", 76.3, 7.6, 274, 301),
+    ("Siemens", "CN", 69.8, 9.0, 684 + 25, 439 + 25),
+    ("GE", "AD", 75.3, 8.0, 25, 44),
+    ("GE", "CN", 73.2, 7.3, 58 + 25, 45 + 25),
+    ("Philips", "AD", 73.7, 7.7, 25, 27),
+    ("Philips", "CN", 73.3, 8.2, 43 + 25, 23 + 25),
+]
+MAPS = "--analyses maps --features thickness gwc mssm mssmplus"
+REGIONAL = "--analyses classify --features mssmplus --models sv-vit-regional linear"
+RUNS = {
+    "Maps of four sets, from the GIFTI files": MAPS,
+    "Then four-fold `sv-vit-regional` and `linear` on MSSM+": REGIONAL,
+    "Then four-fold `sv-vit` on MSSM+": "--analyses classify --features mssmplus --models sv-vit",
+}
+N_MAPS, N_LABELLINGS = 11, 10_001
+
+
+def papers_people(count: int) -> pd.DataFrame:
+    rng = np.random.default_rng(0)
+    rows = [
+        (vendor, diagnosis, round(rng.normal(age, sd), 1), sex)
+        for vendor, diagnosis, age, sd, women, men in STRATA
+        for sex in "F" * women + "M" * men
+    ]
+    people = pd.DataFrame(rows, columns=["vendor", "diagnosis", "age", "sex"]).sample(count, random_state=0)
+    return people.assign(participant_id=[f"sub-{number:04}" for number in range(count)]).reset_index(drop=True)
+
+
+def forget(paths: Sequence[Path]) -> None:
+    """Out of the system's cache, so that they must come from the disk."""
+    os.sync()
+    for path in paths:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def reading_s(paths: Sequence[Path]) -> float:
+    """To read the files from the disk and do nothing with them, a thread on each core."""
+
+    def read(some: Sequence[Path]) -> None:
+        buffer = bytearray(2**22)
+        for path in some:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+    forget(paths)
+    with ThreadPoolExecutor(threads := torch.get_num_threads()) as pool:
+        return seconds(lambda: list(pool.map(read, [paths[first::threads] for first in range(threads)])))
+
+
+def writing_s(folder: Path, size: int) -> float:
+    """Scaled from 4 GB, or less."""
+    block, path = np.random.default_rng(0).bytes(2**24), folder / "written"
+    count = min(size, 4 * 10**9) // len(block) + 1
+    with path.open("wb", buffering=0) as file:
+        time_s = seconds(lambda: ([file.write(block) for _ in range(count)], os.fsync(file.fileno())))
+    path.unlink()
+    return time_s * size / (count * len(block))
+
+
+def multiplications_a_second() -> float:
+    rows, others = torch.randn(2048, 2048), torch.randn(2048, 2048)
+    return 2048**3 / seconds(lambda: product(rows, others), 5, warm_up=True)
+
+
+def limits(folder: Path, template: Template, people: int, maps: Run, regional: Run) -> pd.DataFrame:
+    files, store = sorted(folder.glob("output/sub-*/anat/*.gii")), sorted(folder.glob("work/store/*/values.f32"))
+    store_s, rate, tiles = reading_s(store), multiplications_a_second(), []
+    for side in template:
+        steps = smoothing_steps(10, side.areas_mm2.mean())
+        smoother = Smoother(side.cortex_adjacency, side.cortex[side.cortex], steps)
+        tiles += smooth_tiles([smoother], side.sphere.coordinates[side.cortex], people)
+    products = sum((t.rows.stop - t.rows.start) * (people + (t.basis is not None) * len(t.vertices)) for t in tiles)
+    copy_s = reading_s(files) + writing_s(folder, sum(path.stat().st_size for path in store))
+    smoothing = maps.stages["Smoothing hemisphere L"] + maps.stages["Smoothing hemisphere R"]
+    testing, product_s = maps.stages["Permuting"] - smoothing, N_MAPS * N_LABELLINGS / rate
+    rows = [
+        ("GIFTI files into the store", maps.stages["Reading features"], "Reading and writing as much", copy_s),
+        ("Smoothing", smoothing, "Reading the store", store_s),
+        ("Permutations and clusters", testing, "Their matrix products", products * product_s),
+        ("The same", testing, "The product at every vertex", template.n_cortex * people * product_s),
+        ("The sums of four folds", regional.stages["Summing the folds"], "Reading the store", store_s),
+    ]
+    cells = [(stage, f"{own} s", limit, duration(least), f"{own / least:.2g}") for stage, own, limit, least in rows]
+    return pd.DataFrame(cells, columns=["Stage", "Time", "Compared with", "That", "Ratio"])
+
+
+def whole_cohort(folder: Path, template: Template, people: int) -> None:
+    common = f"-w {folder}/work --mem-gb 12"
+    runs = [group_level(folder, f"{each} {common} --name run{n}") for n, each in enumerate(RUNS.values())]
+    rows = [(work, f"{run.seconds:.0f} s", f"{run.peak_gb:.1f} GB") for work, run in zip(RUNS, runs, strict=True)]
+    print(markdown(pd.DataFrame(rows, columns=[f"{people:,} people", "Time", "Peak memory"])), end="\n\n", flush=True)
+    print(markdown(limits(folder, template, people, runs[0], runs[1])), end="\n\n", flush=True)
+
+
+def scaling(folder: Path, labels: pd.Series) -> None:
+    rows = []
+    for count in (each for each in (40, 400, 200, 2000) if each <= len(labels)):
+        start_afresh(folder)
+        (folder / "labels.txt").write_text("\n".join(labels[:count]))
+        common = f"--participant-label {folder}/labels.txt -w {folder}/work --mem-gb 4"
+        runs = [group_level(folder, f"{each} {common} --name run{n}") for n, each in enumerate((MAPS, REGIONAL))]
+        rows.append([f"{count:,}", *(f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB" for run in runs)])
+    print(markdown(pd.DataFrame(rows, columns=["People, under `--mem-gb 4`", "Maps", "Classification"])), flush=True)
+
+
+def start_afresh(folder: Path) -> None:
+    for part in ("work", "output/group"):
+        shutil.rmtree(folder / part, ignore_errors=True)
+    forget(list(folder.glob("output/sub-*/anat/*.gii")))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("fsaverage", type=Path, help="FreeSurfer's fsaverage folder")
+    parser.add_argument("folder", type=Path, help="a folder for this alone; its cohort is kept for the next run")
+    parser.add_argument("--people", type=int, default=2138)
+    parser.add_argument("--parts", nargs="+", choices=("whole", "scaling"), default=("whole", "scaling"))
+    arguments = parser.parse_args()
+    folder, people = arguments.folder.absolute() / f"{arguments.people}-people", papers_people(arguments.people)
+    template = load_template("fsaverage", arguments.fsaverage.absolute())
+    if not (folder / "written.txt").exists():
+        write_cohort(Simulation(template, Scenario(), people), folder / "bids", folder / "output")
+        (folder / "written.txt").touch()
+    if "scaling" in arguments.parts:
+        scaling(folder, people.participant_id)
+    if "whole" in arguments.parts:
+        start_afresh(folder)
+        whole_cohort(folder, template, len(people))
+
+
+if __name__ == "__main__":
+    main()

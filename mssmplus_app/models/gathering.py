@@ -1,0 +1,123 @@
+"""One pass over a cohort's features gathers the sums of all its folds."""
+
+from collections.abc import Callable, Sequence
+from operator import methodcaller
+
+import numpy as np
+import pandas as pd
+import torch
+
+from mssmplus_app.features import FeatureSet
+from mssmplus_app.models.fold import Fold, Protocol
+from mssmplus_app.models.normalizer import Normalizer, residuals
+from mssmplus_app.models.patches import Patches
+from mssmplus_app.models.splits import Split, stratified_parts
+from mssmplus_app.stats.age import age_design, least_squares_projector
+from mssmplus_app.stats.blocks import Features, blocks, reads
+from mssmplus_app.stats.design import Overlap, effective_size
+from mssmplus_app.stats.harmonization import ComBat
+from mssmplus_app.stats.pls import label_contrast
+from mssmplus_app.stats.tensors import as_float32, inverse_spread, own_threads, product
+from mssmplus_app.threads import in_threads
+
+INNER_PARTS = 5
+LEAST_OVERLAP = 0.5  # with a smaller effective share of the people, weighted training does harm
+
+
+def gather_folds(
+    features: Features,
+    feature_set: FeatureSet,
+    people: pd.DataFrame,
+    splits: Sequence[Split],
+    protocol: Protocol,
+    patches: Patches,
+    advance: Callable[[int], object] = lambda vertices: None,
+) -> list[Fold]:
+    """Each fold is summed by one thread, so the number of threads changes nothing."""
+    with own_threads() as threads:
+        folds = list(in_threads(lambda s: _Sums(features, feature_set, people, s, protocol, patches), splits, threads))
+        for span, values in reads(features):
+            list(in_threads(methodcaller("add", span.start, values), folds, threads))
+            advance(len(values))
+    return [each.fold for each in folds]
+
+
+class _Sums:
+    """A fold whose arrays are filled as the vertices go by."""
+
+    def __init__(
+        self,
+        features: Features,
+        feature_set: FeatureSet,
+        people: pd.DataFrame,
+        split: Split,
+        protocol: Protocol,
+        patches: Patches,
+    ) -> None:
+        (n_vertices, n_maps, n_people), labels = features.shape, people["label"].to_numpy(float)
+        weights, weighted = _loss_weights(people, split, protocol)
+        fitted = np.sort(np.r_[split.train, split.validation, split.test]) if protocol.published else split.train
+        parts, contrasts = _inner_parts(labels, fitted, weights, protocol)
+        reference = split.reference if len(split.reference) else fitted[labels[fitted] == 0]
+        age = age_design(people.iloc[reference], protocol.age_degree)
+        basis, share = age.matrix(people, intercept=True), np.isin(np.arange(n_people), fitted) / len(fitted)
+        projector = least_squares_projector(basis, reference)
+        projector[:, 0] += share - projector @ (basis.T @ share)  # the intercept centres the training people
+        # The published order, PLS and then the age model, is this one with weights from the uncorrected maps.
+        if not protocol.published:
+            contrasts -= projector @ (basis.T @ contrasts)
+        self._to_sums = as_float32(np.hstack([projector, contrasts]).T)
+        self._basis, self._share, self._patches = as_float32(basis), as_float32(share), patches
+        self._means = torch.zeros(len(patches) + 1, n_maps, n_people)
+        combat = _fit_combat(features, people, split, protocol)
+        coefficients, covariances = (torch.empty(n_vertices, n_maps, each.shape[1]) for each in (basis, contrasts))
+        normalizer = Normalizer(feature_set, combat, age, coefficients, torch.empty(n_vertices, n_maps))
+        self._harmonize = normalizer.harmonizer(people)
+        self.fold = Fold(split, protocol, normalizer, weighted, weights, parts, covariances, self._means[:-1])
+
+    def add(self, first_vertex: int, read: np.ndarray) -> None:
+        fold, degree = self.fold, self._basis.shape[1]
+        for inner, block in blocks(read):
+            span = slice(first_vertex + inner.start, first_vertex + inner.stop)
+            values = self._harmonize(span, block)
+            sums = product(values.flatten(0, 1), self._to_sums).unflatten(0, values.shape[:2])
+            corrected = residuals(values, sums[..., :degree], self._basis)
+            centred = values - (values @ self._share)[..., None] if fold.protocol.published else corrected
+            scale = inverse_spread((centred.square() @ self._share).sqrt(), sums[..., 0])
+            fold.normalizer.coefficients[span], fold.normalizer.scale[span] = sums[..., :degree], scale
+            fold.covariances[span] = sums[..., degree:] * scale[..., None]
+            self._patches.add_to_means(self._means, span, corrected, scale[..., None])
+
+
+def _loss_weights(people: pd.DataFrame, split: Split, protocol: Protocol) -> tuple[np.ndarray, bool]:
+    """Overlap weights from the training people's model of the covariates, where the groups overlap enough."""
+    weights, training = np.ones(len(people)), people.iloc[split.train]
+    if protocol.published or not protocol.covariates:
+        return weights, False
+    overlap = Overlap.fit(training, protocol.design(training))
+    if effective_size(overlap.weights(training), training["label"].to_numpy()) < LEAST_OVERLAP * len(training):
+        return weights, False
+    for rows in (split.train, split.validation):
+        weights[rows] = overlap.weights(people.iloc[rows])
+    return weights, True
+
+
+def _inner_parts(
+    labels: np.ndarray, fitted: np.ndarray, weights: np.ndarray, protocol: Protocol
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each training person's part, from 1, and the label contrasts of all of them and without each part."""
+    parts, count = np.zeros(len(labels), int), 0 if protocol.published else INNER_PARTS
+    if count:
+        parts[fitted] = 1 + stratified_parts(labels[fitted], count, protocol.seed)
+    inside = weights * np.isin(np.arange(len(labels)), fitted)
+    variants = [inside, *(inside * (parts != part) for part in range(1, count + 1))]
+    return parts, np.column_stack([label_contrast(labels, each) for each in variants])
+
+
+def _fit_combat(features: Features, people: pd.DataFrame, split: Split, protocol: Protocol) -> ComBat | None:
+    if not protocol.batch:
+        return None
+    rows = np.union1d(split.train, split.reference)
+    # Only biology is kept: a covariate such as vendor would protect the very differences between sites.
+    biology = tuple(name for name in ("age", "sex") if name in people and name != protocol.batch)
+    return ComBat.fit(features, people, rows, protocol.batch, protocol.design(people.iloc[rows], biology))
