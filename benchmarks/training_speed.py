@@ -74,7 +74,7 @@ def our_step(model: str, recipe: Recipe, patches: Patches, device: torch.device)
     inputs, rows = torch.randn(BATCH, len(patches.labels) if method.by_vertex else len(patches), 1), torch.arange(BATCH)
     classifier = method.classifier(inputs.shape[1:], patches).to(device)
     examples, optimizer = (
-        Examples(inputs, rows, rows % 2.0, torch.ones(BATCH), torch.zeros(BATCH), len(patches)),
+        Examples(inputs, rows, rows % 2.0, torch.ones(BATCH), torch.zeros(BATCH), recipe.tokens_read(len(patches))),
         make_optimizer(classifier, recipe),
     )
     return measured(lambda: step(classifier, optimizer, examples, rows), device)
@@ -96,7 +96,7 @@ def main() -> None:
     patches = Patches.make(load_template("fsaverage", parser.parse_args().fsaverage))
     ours = {
         "`sv-vit`": ("sv-vit", Recipe()),
-        "`sv-vit`, `depth = 6`": ("sv-vit", replace(Recipe(), depth=6)),
+        "`sv-vit`, `tokens_per_step = 0`": ("sv-vit", replace(Recipe(), tokens_per_step=0)),
         "`sv-vit`, published recipe": ("sv-vit", PUBLISHED),
         "`sv-vit-regional`": ("sv-vit-regional", Recipe()),
     }

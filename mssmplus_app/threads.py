@@ -16,10 +16,12 @@ def given_threads() -> int:
     return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or joblib.cpu_count())
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
+def in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, start: Callable[[], object] | None = None
+) -> Iterator[Result]:
     """``map``, in order. Whole pieces keep their data in one core's cache, and no thread waits for another."""
     if threads == 1:
         yield from map(function, items)
     else:
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPoolExecutor(threads, initializer=start) as pool:
             yield from pool.map(function, items)

@@ -191,7 +191,8 @@ def test_folds_that_share_a_pass_equal_those_gathered_alone(small, patches, monk
     features, people, splits = small
     alone = gather_folds(features, SET, people, splits[2:3], PROTOCOL, patches)[0]
     monkeypatch.setattr("mssmplus_app.stats.blocks.READ_VALUES", 10**6)
-    shared = gather_folds(features, SET, people, splits, PROTOCOL, patches)[2]
+    stored = type("Stored", (), {"shape": features.shape, "__getitem__": lambda _, span: features[span]})()
+    shared = gather_folds(stored, SET, people, splits, PROTOCOL, patches)[2]
     assert_allclose(shared.patch_means, alone.patch_means, atol=1e-5)
     assert_allclose(shared.covariances, alone.covariances, atol=1e-6)
 

@@ -14,7 +14,7 @@ class Model:
     recipe: Recipe = field(default_factory=Recipe)
     published: Recipe | None = None  # where the paper gives one
     is_transformer: bool = False  # so depth, heads and mlp apply
-    step_s: float = 1.0  # 16 scans on fsaverage and one core, for what --dry-run tells
+    step_s: float = 1.0  # of 16 scans on fsaverage and one core, with their share of testing; for what --dry-run tells
 
     @property
     def reads_supervertices(self) -> bool:
@@ -27,8 +27,8 @@ SIT = replace(RIVAL, gain=True, mlp=48, learning_rate=3e-3, weight_decay=2.0, ep
 CONVOLUTIONAL = replace(RIVAL, width=16, dropout=0.5)
 
 MODELS = {
-    "sv-vit": Model("SV-ViT", "svvit:SVViT", published=PUBLISHED, is_transformer=True, step_s=0.1),
-    "sv-vit-regional": Model("Regional SV-ViT", "regional:RegionalSVViT", is_transformer=True, step_s=0.03),
+    "sv-vit": Model("SV-ViT", "svvit:SVViT", published=PUBLISHED, is_transformer=True, step_s=0.12),
+    "sv-vit-regional": Model("Regional SV-ViT", "regional:RegionalSVViT", is_transformer=True, step_s=0.035),
     "sit": Model("SiT", "sit:SiT", SIT, is_transformer=True, step_s=0.15),
     "spiralnet": Model("SpiralNet++", "spiralnet:spiralnet", replace(CONVOLUTIONAL, learning_rate=5e-4), step_s=1.7),
     "splinecnn": Model("SplineCNN", "splinecnn:splinecnn", CONVOLUTIONAL, step_s=1.4),

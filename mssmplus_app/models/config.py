@@ -51,7 +51,7 @@ class Config:
             plain = replace(default, share_weights=False, pool_weights=False, balance_families=False)
             default = NETWORKS[model].published or plain
         if not NETWORKS[model].reads_supervertices:
-            changes.pop("tokens", None)  # the rivals always read vertices
+            changes |= {"tokens": default.tokens, "tokens_per_step": 0}  # the rivals always read every vertex
         return replace(default, **changes)
 
 

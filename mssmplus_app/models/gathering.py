@@ -9,7 +9,7 @@ import torch
 
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.fold import Fold, Protocol
-from mssmplus_app.models.normalizer import Normalizer, residuals
+from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.splits import Split, stratified_parts
 from mssmplus_app.stats.age import age_design, least_squares_projector
@@ -17,8 +17,8 @@ from mssmplus_app.stats.blocks import Features, blocks, reads
 from mssmplus_app.stats.design import Overlap, effective_size
 from mssmplus_app.stats.harmonization import ComBat
 from mssmplus_app.stats.pls import label_contrast
-from mssmplus_app.stats.tensors import as_float32, inverse_spread, own_threads, product
-from mssmplus_app.threads import in_threads
+from mssmplus_app.stats.residuals import as_rows, row_sums
+from mssmplus_app.stats.tensors import inverse_spread, own_threads
 
 INNER_PARTS = 5
 LEAST_OVERLAP = 0.5  # with a smaller effective share of the people, weighted training does harm
@@ -34,10 +34,10 @@ def gather_folds(
     advance: Callable[[int], object] = lambda vertices: None,
 ) -> list[Fold]:
     """Each fold is summed by one thread, so the number of threads changes nothing."""
-    with own_threads() as threads:
-        folds = list(in_threads(lambda s: _Sums(features, feature_set, people, s, protocol, patches), splits, threads))
+    with own_threads() as in_threads:
+        folds = list(in_threads(lambda s: _Sums(features, feature_set, people, s, protocol, patches), splits))
         for span, values in reads(features):
-            list(in_threads(methodcaller("add", span.start, values), folds, threads))
+            list(in_threads(methodcaller("add", span.start, values), folds))
             advance(len(values))
     return [each.fold for each in folds]
 
@@ -63,30 +63,28 @@ class _Sums:
         basis, share = age.matrix(people, intercept=True), np.isin(np.arange(n_people), fitted) / len(fitted)
         projector = least_squares_projector(basis, reference)
         projector[:, 0] += share - projector @ (basis.T @ share)  # the intercept centres the training people
-        # The published order, PLS and then the age model, is this one with weights from the uncorrected maps.
-        if not protocol.published:
-            contrasts -= projector @ (basis.T @ contrasts)
-        self._to_sums = as_float32(np.hstack([projector, contrasts]).T)
-        self._basis, self._share, self._patches = as_float32(basis), as_float32(share), patches
+        if protocol.published:  # PLS and then the age model is the same, with weights from the uncorrected maps
+            sums, self._around = [projector, contrasts, share[:, None]], (-1, as_rows(basis[:, :1]))
+        else:
+            sums, self._around = [projector, contrasts - projector @ (basis.T @ contrasts)], (0, as_rows(basis))
+        self._weights, self._share, self._patches = as_rows(np.hstack(sums)), share.astype(np.float32), patches
         self._means = torch.zeros(len(patches) + 1, n_maps, n_people)
         combat = _fit_combat(features, people, split, protocol)
         coefficients, covariances = (torch.empty(n_vertices, n_maps, each.shape[1]) for each in (basis, contrasts))
         normalizer = Normalizer(feature_set, combat, age, coefficients, torch.empty(n_vertices, n_maps))
-        self._harmonize = normalizer.harmonizer(people)
+        self._standardizer = normalizer.applied_to(people)
         self.fold = Fold(split, protocol, normalizer, weighted, weights, parts, covariances, self._means[:-1])
 
     def add(self, first_vertex: int, read: np.ndarray) -> None:
-        fold, degree = self.fold, self._basis.shape[1]
+        normalizer, covariances = self.fold.normalizer, self.fold.covariances
         for inner, block in blocks(read):
             span = slice(first_vertex + inner.start, first_vertex + inner.stop)
-            values = self._harmonize(span, block)
-            sums = product(values.flatten(0, 1), self._to_sums).unflatten(0, values.shape[:2])
-            corrected = residuals(values, sums[..., :degree], self._basis)
-            centred = values - (values @ self._share)[..., None] if fold.protocol.published else corrected
-            scale = inverse_spread((centred.square() @ self._share).sqrt(), sums[..., 0])
-            fold.normalizer.coefficients[span], fold.normalizer.scale[span] = sums[..., :degree], scale
-            fold.covariances[span] = sums[..., degree:] * scale[..., None]
-            self._patches.add_to_means(self._means, span, corrected, scale[..., None])
+            values = self._standardizer.harmonize(span, block)
+            sums, variances = map(torch.from_numpy, row_sums(values.numpy(), self._weights, *self._around, self._share))
+            terms, scale = normalizer.coefficients.shape[2], inverse_spread(variances.sqrt(), sums[..., 0])
+            normalizer.coefficients[span], normalizer.scale[span] = sums[..., :terms], scale
+            covariances[span] = sums[..., terms : terms + covariances.shape[2]] * scale[..., None]
+            self._standardizer.add(self._means, span, values, *self._patches.shares(span))
 
 
 def _loss_weights(people: pd.DataFrame, split: Split, protocol: Protocol) -> tuple[np.ndarray, bool]:

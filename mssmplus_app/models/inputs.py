@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mssmplus_app.models.fold import Fold
 from mssmplus_app.models.method import Method
-from mssmplus_app.models.normalizer import Normalizer
+from mssmplus_app.models.normalizer import Normalizer, Standardizer
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.stats.blocks import Features
+from mssmplus_app.stats.blocks import Features, blocks
 from mssmplus_app.stats.design import Design
 from mssmplus_app.stats.pls import pls_weights
 from mssmplus_app.stats.tensors import as_float32
@@ -37,8 +37,9 @@ class Preparation:
     def patch_means(self, features: Features, people: pd.DataFrame) -> Tensor:
         """(n_patches, n_maps, n_people), of the method's standardised maps."""
         means = torch.zeros(len(self.patches) + 1, *features.shape[1:])
-        for span, values in self.normalizer.of_set(self.method.feature_set).apply(features, people):
-            self.patches.add_to_means(means, span, values)
+        standardizer = self._standardizer(people)
+        for span, values in blocks(features):
+            standardizer.add(means, span, standardizer.harmonize(span, values), *self.patches.shares(span))
         return means[:-1]
 
     def inputs(
@@ -56,12 +57,16 @@ class Preparation:
         tokens = _scores(self.pls, means, parts)[:, None] if self.method.is_network else means
         return tokens.permute(2, 0, 1).contiguous()
 
+    def _standardizer(self, people: pd.DataFrame) -> Standardizer:
+        return self.normalizer.of_set(self.method.feature_set).applied_to(people)
+
     def _from_vertices(self, features: Features, people: pd.DataFrame, parts: np.ndarray) -> Tensor:
         patches, by_vertex = self.patches, self.method.by_vertex
         weights = self.pls[patches.labels] if len(self.pls) == len(patches) else self.pls
         inputs = torch.zeros(len(people), len(weights) if by_vertex else len(patches) + 1)
-        for span, values in self.normalizer.of_set(self.method.feature_set).apply(features, people):
-            scores = _scores(weights[span], values, parts)
+        standardizer = self._standardizer(people)
+        for span, values in blocks(features):
+            scores = _scores(weights[span], standardizer(span, standardizer.harmonize(span, values)), parts)
             if by_vertex:
                 inputs[:, span] = scores.T
             else:

@@ -1,16 +1,16 @@
 """The first links of the chain, which treat each map at each vertex alone: harmonise, correct for age, standardise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
 
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.stats.blocks import Features, blocks
 from mssmplus_app.stats.design import Design
 from mssmplus_app.stats.harmonization import ComBat
-from mssmplus_app.stats.tensors import as_float32
+from mssmplus_app.stats.residuals import add_residuals, as_rows
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,9 @@ class Normalizer:
     coefficients: torch.Tensor  # (n_vertices, n_maps, 1 + degree): the training people's level, and the age model
     scale: torch.Tensor  # (n_vertices, n_maps): 1 / standard deviation, or 0 where nothing varies
 
-    def harmonizer(self, people: pd.DataFrame) -> Callable[[slice, torch.Tensor], torch.Tensor]:
-        return self.combat.corrector(people) if self.combat else lambda _, values: values
-
-    def apply(self, features: Features, people: pd.DataFrame) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Blocks of standardised values (n_vertices, n_maps, n_people). No diagnosis is read."""
-        basis, harmonize = as_float32(self.age.matrix(people, intercept=True)), self.harmonizer(people)
-        for span, values in blocks(features):
-            corrected = residuals(harmonize(span, values), self.coefficients[span], basis)
-            yield span, corrected.mul_(self.scale[span, :, None])
+    def applied_to(self, people: pd.DataFrame) -> "Standardizer":
+        basis = as_rows(self.age.matrix(people, intercept=True))
+        return Standardizer(self, self.combat.corrector(people) if self.combat else lambda _, values: values, basis)
 
     def of_set(self, feature_set: FeatureSet) -> "Normalizer":
         if feature_set == self.feature_set:
@@ -39,5 +33,23 @@ class Normalizer:
         return Normalizer(feature_set, combat, self.age, self.coefficients[:, maps], self.scale[:, maps])
 
 
-def residuals(values: torch.Tensor, coefficients: torch.Tensor, basis: torch.Tensor) -> torch.Tensor:
-    return torch.addmm(values.flatten(0, 1), coefficients.flatten(0, 1), basis.T, alpha=-1).view(values.shape)
+@dataclass(frozen=True)
+class Standardizer:
+    """A normalizer for certain people, whose diagnosis it never reads. Values are (n_vertices, n_maps, n_people)."""
+
+    normalizer: Normalizer
+    harmonize: Callable[[slice, torch.Tensor], torch.Tensor]
+    basis: np.ndarray  # (1 + degree, n_people), of the age model
+
+    def __call__(self, span: slice, harmonized: torch.Tensor) -> torch.Tensor:
+        standard, count = torch.zeros(harmonized.shape), len(harmonized)
+        self.add(standard, span, harmonized, np.arange(count), np.ones(count, np.float32))
+        return standard
+
+    def add(
+        self, totals: torch.Tensor, span: slice, harmonized: torch.Tensor, places: np.ndarray, shares: np.ndarray
+    ) -> None:
+        """Add a share of each vertex's standardised values to ``totals`` at its place."""
+        coefficients, scale = self.normalizer.coefficients[span].contiguous(), self.normalizer.scale[span].numpy()
+        values, factors = harmonized.contiguous().numpy(), np.ascontiguousarray(scale * shares[:, None])
+        add_residuals(values, coefficients.numpy(), self.basis, factors, totals.numpy(), places)

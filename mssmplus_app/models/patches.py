@@ -50,13 +50,15 @@ class Patches:
     def sizes(self) -> np.ndarray:
         return np.bincount(self.labels[self.labels >= 0], minlength=len(self))
 
-    def add_to_means(
-        self, means: torch.Tensor, span: slice, values: torch.Tensor, factors: torch.Tensor | float = 1.0
-    ) -> None:
-        """Add a span of vertices to ``means`` (n_patches + 1, ...), whose last row takes those outside patches."""
-        rows = torch.from_numpy(self.labels[span] % (len(self) + 1))
-        shares = torch.from_numpy(1 / np.append(self.sizes, 1).astype(np.float32))[rows]
-        means.index_add_(0, rows, values * (shares.view(-1, *[1] * (values.ndim - 1)) * factors))
+    def shares(self, span: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Each vertex's patch and its share in that patch's mean. Those outside get a patch after the last."""
+        places = self.labels[span] % (len(self) + 1)
+        return places, 1 / np.append(self.sizes, 1).astype(np.float32)[places]
+
+    def add_to_means(self, means: torch.Tensor, span: slice, values: torch.Tensor) -> None:
+        """Add a span of vertices to ``means`` (n_patches + 1, ...)."""
+        places, shares = map(torch.from_numpy, self.shares(span))
+        means.index_add_(0, places, values * shares.view(-1, *[1] * (values.ndim - 1)))
 
     def means(self, values: torch.Tensor) -> torch.Tensor:
         """(n_cortex, ...) to (n_patches, ...)."""

@@ -113,10 +113,9 @@ def _fit_network(
         z = contrast @ inputs[train_rows, :, 0] * classifier.scale[:, 0].cpu() / contrast.norm()
         classifier.network.prior[:] = (patches.means(z) if method.by_vertex else z).square().log1p()
     offsets = classifier.linear_path(inputs[validation_rows].to(classifier.centre.device)).cpu()
+    n_tokens = method.recipe.tokens_read(len(patches))
     training, validation = (
-        Examples(
-            inputs, torch.tensor(rows), as_float32(labels[rows]), as_float32(fold.weights[rows]), own, len(patches)
-        )
+        Examples(inputs, torch.tensor(rows), as_float32(labels[rows]), as_float32(fold.weights[rows]), own, n_tokens)
         for rows, own in ((train_rows, left_out), (validation_rows, offsets))
     )
     return train(classifier, training, validation, method.recipe)

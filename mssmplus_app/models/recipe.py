@@ -26,10 +26,14 @@ class Recipe:
     learning_rate: float = 1e-3
     weight_decay: float = 0.01
     batch_size: int = 16
-    tokens_per_step: int = 0  # drawn at random from all; 0 for all
+    tokens_per_step: int = 512  # a training step reads so many, drawn at random; 0 for all
     epochs: int = 30
     patience: int = 10
     min_validation: int = 50  # with fewer validation people their loss is noise, and the last epoch is kept
+
+    def tokens_read(self, n_patches: int) -> int:
+        """In one training step."""
+        return min(self.tokens_per_step or n_patches, n_patches)
 
 
 # The paper's network and training, with no additions.

@@ -15,7 +15,7 @@ from mssmplus_app.stats.blocks import spans
 
 log = logging.getLogger(__name__)
 REPORT_INTERVAL_S = 120
-MANY_TOKENS = 512  # with fewer, casting to bfloat16 costs a processor more than it saves
+MANY_TOKENS = 1024  # in a step; with fewer, a processor is quicker in float32
 
 
 @dataclass(frozen=True)

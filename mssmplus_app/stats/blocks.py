@@ -1,6 +1,9 @@
 """Features too large for memory, read a block of vertices at a time."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -28,8 +31,17 @@ def spans(length: int, step: int) -> Iterator[slice]:
 def reads(features: Features) -> Iterator[tuple[slice, np.ndarray]]:
     """Spans of vertices, long enough for a disk to stream, with their values."""
     n_vertices, n_maps, n_people = features.shape
-    for span in spans(n_vertices, READ_VALUES // (n_maps * n_people)):
-        yield span, features[span]
+    if isinstance(features, np.ndarray):
+        yield slice(0, n_vertices), features
+        return
+    every = list(spans(n_vertices, READ_VALUES // (n_maps * n_people)))
+    with ThreadPoolExecutor(1) as reader:  # the disk fetches the next span while this one is worked on
+        ahead = deque(reader.submit(features.__getitem__, span) for span in every[:1])
+        for span, following in zip_longest(every, every[1:]):
+            values = ahead.popleft().result()
+            if following:
+                ahead.append(reader.submit(features.__getitem__, following))
+            yield span, values
 
 
 def blocks(features: Features) -> Iterator[tuple[slice, torch.Tensor]]:

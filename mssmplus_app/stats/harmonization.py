@@ -1,15 +1,17 @@
 """ComBat (Johnson, Li and Rabinovic 2007), fitted on some people and applied to others without their diagnosis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn.functional import pad
 
 from mssmplus_app.stats.age import least_squares_projector
 from mssmplus_app.stats.blocks import Features, blocks
 from mssmplus_app.stats.design import Design
+from mssmplus_app.stats.residuals import as_rows, group_moments, rescale_residuals, row_sums
 from mssmplus_app.stats.tensors import as_float32, inverse_spread
 
 MIN_SITE_SIZE = 5  # below this a site's mean is mostly its people's own, and would put their data in a saved model
@@ -37,14 +39,15 @@ class ComBat:
         projector = least_squares_projector(np.hstack([membership, kept]), rows)
         # From each site's own intercept to their mean, weighted by size.
         pooled = np.column_stack([projector[:, : len(names)] @ counts / len(rows), projector[:, len(names) :]])
-        basis, to_coefficients = as_float32(np.column_stack([np.ones(len(people)), kept])), as_float32(pooled)
-        coefficients = torch.empty(*features.shape[:2], basis.shape[1])
+        basis, weights = as_rows(np.column_stack([np.ones(len(people)), kept])), as_rows(pooled)
+        coefficients = torch.empty(*features.shape[:2], len(basis))
 
-        def residuals(span: slice, values: torch.Tensor) -> torch.Tensor:
-            coefficients[span] = values @ to_coefficients
-            return values - coefficients[span] @ basis.T
+        def fit_span(span: slice, values: torch.Tensor) -> torch.Tensor:
+            sums, _ = row_sums(values.numpy(), weights, 0, basis[:1], basis[0])
+            return coefficients[span].copy_(torch.from_numpy(sums))
 
-        means, variances = _site_moments(features, site_of, rows, names, residuals)
+        sites = np.where(np.isin(np.arange(len(people)), rows), _positions(site_of, names), len(names))
+        means, variances = _site_moments(features, fit_span, basis, sites, counts)
         spread = torch.einsum("s,svf->vf", as_float32((counts - 1) / len(rows)), variances).sqrt()
         spread *= inverse_spread(spread, coefficients[..., 0]) > 0
         none = torch.empty(0, *spread.shape)
@@ -55,24 +58,23 @@ class ComBat:
         """A copy that also knows the sites of these controls."""
         site_of = controls[self.column].to_numpy(str)
         names, counts = np.unique(site_of, return_counts=True)
-        basis = as_float32(self.design.matrix(controls, intercept=True))
-        moments = _site_moments(
-            features, site_of, np.arange(len(controls)), names, lambda span, x: x - self.coefficients[span] @ basis.T
-        )
+        basis, sites = as_rows(self.design.matrix(controls, intercept=True)), _positions(site_of, names)
+        moments = _site_moments(features, lambda span, _: self.coefficients[span], basis, sites, counts)
         return self._with_sites(names, counts, *moments)
 
     def corrector(self, people: pd.DataFrame) -> Callable[[slice, torch.Tensor], torch.Tensor]:
         """A function that harmonises these people's values (n_vertices, n_maps, n_people) on a span of vertices."""
-        basis = as_float32(self.design.matrix(people, intercept=True))
-        member = people[self.column].to_numpy(str)[None, :] == np.array(self.sites, str)[:, None]
-        present = torch.from_numpy(np.flatnonzero(member.any(1)))
-        membership = as_float32(member)[present]
+        basis = as_rows(self.design.matrix(people, intercept=True))
+        present, sites = np.unique(_positions(people[self.column].to_numpy(str), self.sites), return_inverse=True)
+        known, groups = present[present < len(self.sites)], sites.astype(np.uint32)
 
         def correct(span: slice, values: torch.Tensor) -> torch.Tensor:
-            shift = self.shifts[:, span][present].permute(1, 2, 0) @ membership
-            extra_gain = (self.gains[:, span][present] - 1).permute(1, 2, 0) @ membership
-            moved = values - shift
-            return moved.addcmul_(moved - self.coefficients[span] @ basis.T, extra_gain)
+            shifts, gains = (
+                pad(each[:, span][known].permute(1, 2, 0), (0, 1), value=neutral).contiguous().numpy()
+                for each, neutral in ((self.shifts, 0), (self.gains, 1))
+            )
+            arrays = values.contiguous().numpy(), self.coefficients[span].contiguous().numpy()
+            return torch.from_numpy(rescale_residuals(*arrays, basis, groups, shifts, gains))
 
         return correct
 
@@ -102,23 +104,24 @@ class ComBat:
         )
 
 
+def _positions(site_of: np.ndarray, names: Sequence[str] | np.ndarray) -> np.ndarray:
+    """Of each person's site among ``names``; after the last if it is not there."""
+    return pd.Index(names, dtype=object).get_indexer(site_of) % (len(names) + 1)
+
+
 def _site_moments(
     features: Features,
-    site_of: np.ndarray,
-    rows: np.ndarray,
-    names: np.ndarray,
-    residuals: Callable[[slice, torch.Tensor], torch.Tensor],
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each site's mean and sample variance of the residuals, as (n_sites, n_vertices, n_maps)."""
-    membership = as_float32((site_of[:, None] == names) & np.isin(np.arange(len(site_of)), rows)[:, None])
-    counts = membership.sum(0)
-    means, variances = torch.empty(2, len(names), *features.shape[:2])
+    coefficients: Callable[[slice, torch.Tensor], torch.Tensor],
+    basis: np.ndarray,
+    sites: np.ndarray,
+    counts: np.ndarray,
+) -> torch.Tensor:
+    """Each site's mean and sample variance of the residuals, as (2, n_sites, n_vertices, n_maps)."""
+    moments, groups = np.empty((2, len(counts), *features.shape[:2]), np.float32), sites.astype(np.uint32)
     for span, values in blocks(features):
-        residual = residuals(span, values)
-        mean = residual @ membership / counts
-        variance = (residual - mean @ membership.T).square_() @ membership / (counts - 1).clamp(min=1)
-        means[:, span], variances[:, span] = mean.permute(2, 0, 1), variance.permute(2, 0, 1)
-    return means, variances
+        own = coefficients(span, values).contiguous().numpy()
+        moments[:, :, span] = group_moments(values.numpy(), own, basis, groups, counts)
+    return torch.from_numpy(moments)
 
 
 def _shrink(means: torch.Tensor, variances: torch.Tensor, n: int) -> tuple[torch.Tensor, torch.Tensor]:

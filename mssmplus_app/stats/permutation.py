@@ -14,7 +14,6 @@ from mssmplus_app.stats.labellings import Labellings
 from mssmplus_app.stats.tensors import own_threads
 from mssmplus_app.stats.vertexwise import Columns, Vertexwise, joined
 from mssmplus_app.surface.tiles import TILE_SIZE, Tile, plain_tiles
-from mssmplus_app.threads import in_threads
 
 
 @dataclass(frozen=True)
@@ -109,13 +108,13 @@ class PermutationTest:
             usable = True if surface.usable is None else surface.usable[tile.vertices]
             return test(surface.features[tile.rows], tile.basis, usable)
 
-        with own_threads() as threads:
+        with own_threads() as in_threads:
             by_tile = []
-            for tile, by_set in zip(tiles, in_threads(test_tile, tiles, threads), strict=True):
+            for tile, by_set in zip(tiles, in_threads(test_tile, tiles), strict=True):
                 by_tile.append(by_set)
                 advance(len(tile.vertices))
             cluster = partial(self._cluster, surface, np.concatenate([tile.vertices for tile in tiles]))
-            return list(in_threads(cluster, zip(*by_tile, strict=True), threads))
+            return list(in_threads(cluster, zip(*by_tile, strict=True)))
 
     def _cluster(self, surface: Surface, order: np.ndarray, by_tile: Sequence[Columns]) -> Columns:
         """From the tiles, whose vertices follow ``order``, to the surface's own order, with the clusters."""

@@ -1,12 +1,15 @@
 """Float32 arithmetic in torch that the statistics and the models share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from threadpoolctl import threadpool_limits
+
+from mssmplus_app.threads import in_threads
 
 
 def as_tensor(values: np.ndarray) -> torch.Tensor:
@@ -25,13 +28,14 @@ def product(rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def own_threads() -> Iterator[int]:
-    """The number of torch's threads, for the caller to start. Meanwhile torch and BLAS compute on one each."""
+def own_threads() -> Iterator[Callable[[Callable, Iterable], Iterator]]:
+    """Gives ``in_threads`` with as many as torch would use. Meanwhile torch and BLAS compute on one each."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with threadpool_limits(1, "blas"):
-            yield threads
+            # A new thread takes up torch's setting, and hands it to MKL, only once it asks for it.
+            yield partial(in_threads, threads=threads, start=torch.get_num_threads)
     finally:
         torch.set_num_threads(threads)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mssmplus_app.jobs.costs import Cost
+from mssmplus_app.models.catalogue import NETWORKS
 from mssmplus_app.models.method import Method
 from mssmplus_app.resources import GB, Resources
 from mssmplus_app.settings import Settings
@@ -31,7 +32,7 @@ class Size:
 
 def of_folds(size: Size, count: int) -> Cost:
     """Of one pass over the features."""
-    seconds = size.values * (1e-9 + count * 7e-10) * (4 if size.sites else 1)
+    seconds = size.values * (2e-9 + count * 6e-10) * (4 if size.sites else 1)
     memory_gb = count * (size.fold_gb * (2.2 if size.sites else 1) + 0.05)
     return Cost(seconds, PROCESS_GB + STREAMING_GB + memory_gb, count * size.fold_gb)
 
@@ -42,20 +43,30 @@ def folds_at_once(size: Size, n_folds: int, resources: Resources) -> int:
 
 
 def of_fit(method: Method, size: Size) -> Cost:
-    recipe, maps, tokens = method.recipe, len(method.feature_set.maps), size.patches
-    inputs = size.people * (size.vertices if method.by_vertex else tokens * maps)
+    maps = len(method.feature_set.maps)
+    inputs = size.people * (size.vertices if method.by_vertex else size.patches * (1 if method.is_network else maps))
     seconds = 0.02 + 1e-11 * size.people * inputs + 1e-10 * size.people**3
-    memory = 4 * (2 * inputs + size.people * tokens * maps) + 40 * size.people**2
+    memory = 4.0 * (2 * inputs + size.people * size.patches * maps) + 40 * size.people**2
     if method.needs_vertices:
-        seconds += size.values / size.maps * maps * 6e-9
+        seconds, memory = seconds + size.values / size.maps * maps * 5e-9, memory + STREAMING_GB * GB
     if method.is_network:
-        attends = method.model in ("sv-vit", "sit")
-        blocks = recipe.depth - 1 if attends else 0
-        per_scan_s = 5e-4 + 2e-6 * tokens + blocks * (3e-6 * tokens + 5e-9 * tokens**2) + 1e-7 * inputs / size.people
-        seconds += per_scan_s * 0.7 * size.people * min(recipe.epochs, 2 * recipe.patience + 10)
-        per_scan = 4 * recipe.width * tokens * (12 + 25 * blocks) + 160 * size.vertices * method.by_vertex
-        memory += max(recipe.batch_size, 16) * per_scan
+        epoch_s, step_bytes = _training(method, size)
+        seconds += epoch_s * min(method.recipe.epochs, 2 * method.recipe.patience + 10)
+        memory += step_bytes
     return Cost(seconds, PROCESS_GB + size.fold_gb + memory / GB, 0.001)
+
+
+def _training(method: Method, size: Size) -> tuple[float, float]:
+    """The seconds of an epoch and the bytes of a step, scaled from the model's own recipe on fsaverage."""
+    model, recipe = NETWORKS[method.model], method.recipe
+    if model.reads_supervertices:
+        tokens = recipe.tokens_read(size.patches) / model.recipe.tokens_read(2560)
+        scale = max(tokens, 0.3) ** 1.6 * max(recipe.depth - 1, 0.5) + method.by_vertex * size.vertices / 3e5
+    else:
+        scale = size.vertices / 3e5
+    blocks = recipe.depth - 1 if model.is_transformer else 0
+    per_scan = 4 * recipe.width * size.patches * (12 + 25 * blocks) + 160 * size.vertices * method.by_vertex
+    return model.step_s * scale * 0.7 * size.people / 16, max(recipe.batch_size, 16) * per_scan
 
 
 def of_maps(size: Size, settings: Settings, threads: int) -> Cost:

@@ -15,7 +15,6 @@ from mssmplus_app.stats.permutation import Surface
 from mssmplus_app.stats.tensors import own_threads
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
 from mssmplus_app.surface.tiles import compress, plain_tiles, smooth_tiles
-from mssmplus_app.threads import in_threads
 
 MAPS_AT_ONCE = 32  # so few that the allocator reuses their memory
 
@@ -60,11 +59,11 @@ def smoothed(
         path.write_bytes(rows.data)
         return Page(path, page.family, width, np.arange(width), page.rows)
 
-    with own_threads() as threads:
+    with own_threads() as in_threads:
         points, tiles = side.sphere.coordinates[side.cortex], plain_tiles(features.n_vertices)
         if compressed:
             tiles = smooth_tiles(list(smoothers.values()), points, features.n_people)
-        written = in_threads(smooth_page, enumerate(features.pages), threads)
+        written = in_threads(smooth_page, enumerate(features.pages))
         pages = tuple(progress(written, f"Smoothing hemisphere {side.hemi}", len(features.pages)))
     by_map = [usable[family] for family in features.feature_set.families for _ in FAMILIES[family].maps]
     stored = replace(features, pages=pages, n_vertices=tiles[-1].rows.stop)

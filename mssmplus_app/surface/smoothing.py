@@ -12,6 +12,7 @@ from mssmplus_app.lanes import aligned_zeros, load, store, zeros
 from mssmplus_app.threads import given_threads, in_threads
 
 LANES = 16  # maps that go through the mesh together: one cache line a vertex
+USUAL_RING = 7  # a vertex and its six neighbours
 TOLERANCE = 1e-6  # of the polynomial, relative to a map's spread
 
 
@@ -112,8 +113,13 @@ def _evaluate(
             for vertex in range(max(first, 0), min(first + reach, len(total))):
                 row, at = np.uint32(vertex), vertex * LANES  # an unsigned index needs no test of its sign
                 ring = zeros(LANES)
-                for slot in range(starts[row], starts[row + np.uint32(1)]):
-                    ring += load(newer, rings[slot] * LANES, LANES)
+                start, stop = starts[row], starts[row + np.uint32(1)]
+                if stop - start == USUAL_RING:  # a loop of fixed length is unrolled
+                    for slot in range(USUAL_RING):
+                        ring += load(newer, rings[start + np.uint32(slot)] * LANES, LANES)
+                else:
+                    for slot in range(start, stop):
+                        ring += load(newer, rings[slot] * LANES, LANES)
                 mean = ring * factors[row, 0] + load(newer, at, LANES) * factors[row, 1]
                 term = mean * twice - load(older, at, LANES)
                 store(older, at, term)

@@ -27,8 +27,8 @@ class RegionalSVViT(SVViT):
         return (on_regions[:, None] @ self.summarize.attention(*question))[:, 0]
 
     def _regional_question(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        tokens = self.tokens(scores)
-        return self.mean @ tokens, tokens[:, (drawn := self.draw())], (self.mask + self.prior)[:, drawn]
+        tokens, drawn = self.tokens(scores), self.draw()
+        return self.mean @ tokens, tokens[:, drawn], (self.mask + self.prior)[:, drawn]
 
     def draw(self) -> Tensor | slice:
         """With one of every region, which would otherwise have nothing to attend to."""

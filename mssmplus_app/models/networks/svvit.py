@@ -81,7 +81,7 @@ class SVViT(nn.Module):
         self.gain = nn.Parameter(torch.zeros(len(patches), recipe.width)) if recipe.gain else None
         self.position = nn.Parameter(recipe.position_scale * torch.randn(len(patches), recipe.width))
         self.encoder, self.prior = Encoder(recipe), nn.Buffer(torch.zeros(len(patches)))
-        self.tokens_per_step = recipe.tokens_per_step
+        self.tokens_per_step = recipe.tokens_read(len(patches))
 
     def forward(self, scores: Tensor) -> Tensor:
         drawn = self.draw()
@@ -93,7 +93,7 @@ class SVViT(nn.Module):
 
     def draw(self) -> Tensor | slice:
         """The tokens of this step. Attention is a weighted mean, which a sample estimates at a fraction of the cost."""
-        if not (self.training and 0 < self.tokens_per_step < len(self.prior)):
+        if not self.training or self.tokens_per_step == len(self.prior):
             return slice(None)
         return torch.randperm(len(self.prior))[: self.tokens_per_step]
 
