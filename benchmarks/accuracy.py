@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from simulated import Trial
+from simulated import Trial, demo_patches
 from timing import markdown
 
 from mssmplus_app.demo.simulation import DISEASES, Scenario
@@ -32,6 +32,15 @@ PARTS = {
     ),
     "published": ((240, 1800), DISEASES, {"published recipe": ("sv-vit", PUBLISHED)}),
     "rivals": ((240,), ("focal",), {name: (name, None) for name in ("sit", "spiralnet", "splinecnn", "hgnn")}),
+    "drawing": (  # which changes nothing below 257 supervertices a hemisphere
+        (240,),
+        DISEASES,
+        {
+            f"{model}, tokens_per_step = {count}": (model, replace(DEFAULT, tokens_per_step=count))
+            for model in ("sv-vit", "sv-vit-regional")
+            for count in (512, 0)
+        },
+    ),
     "additions": (
         (240,),
         DISEASES,
@@ -54,13 +63,13 @@ PARTS = {
 }
 
 
-def measure(part: str, log: Path) -> None:
+def measure(part: str, log: Path, seeds: list[int]) -> None:
     """Append each result to the log, and skip those that it holds: the published recipe takes hours."""
-    sizes, diseases, rows = PARTS[part]
-    for people, seed, disease in product(sizes, SEEDS, diseases):
+    (sizes, diseases, rows), patches = PARTS[part], demo_patches(1280 if part == "drawing" else None)
+    for people, seed, disease in product(sizes, seeds, diseases):
         done = {(each["people"], each["seed"], each["disease"], each["row"]) for each in read(log)}
         pending = {row: how for row, how in rows.items() if (people, seed, disease, row) not in done}
-        trial = Trial.of(Scenario(people=people, disease=disease, seed=seed, world=seed)) if pending else None
+        trial = Trial.of(Scenario(people=people, disease=disease, seed=seed, world=seed), patches) if pending else None
         for row, (model, recipe) in pending.items():
             started, fit = time.process_time(), trial.fit(model, recipe)
             if row == PATH_ALONE:
@@ -78,10 +87,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path, help="file of results, made or continued")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     for part in arguments.parts:
-        measure(part, arguments.log)
+        measure(part, arguments.log, arguments.seeds)
     results = pd.DataFrame(read(arguments.log))
     for people, own in results.groupby("people"):
         table = own.pivot_table("auroc", "row", "disease", sort=False).map("{:.3f}".format, na_action="ignore")

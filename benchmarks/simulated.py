@@ -34,8 +34,8 @@ def demo_template() -> Template:
 
 
 @cache
-def demo_patches() -> Patches:
-    return Patches.make(demo_template())
+def demo_patches(count: int | None = None) -> Patches:
+    return Patches.make(demo_template(), count=count)
 
 
 def labelled(simulation: Simulation) -> pd.DataFrame:
@@ -49,19 +49,20 @@ class Trial:
     features: np.ndarray
     people: pd.DataFrame
     fold: Fold
+    patches: Patches
 
     @classmethod
-    def of(cls, scenario: Scenario, test_people: int = 450) -> "Trial":
+    def of(cls, scenario: Scenario, patches: Patches, test_people: int = 450) -> "Trial":
         size = scenario.people
         simulation = Simulation(demo_template(), Scenario(**{**vars(scenario), "people": size * 3 // 4 + test_people}))
         people, features = labelled(simulation), simulation.features(MSSMPLUS)
         rows, labels = np.arange(len(people)), people.label.to_numpy()
         split = Split.testing("1", rows[-test_people:], rows, labels, rows[:0], scenario.seed)
-        return cls(features, people, gather_folds(features, MSSMPLUS, people, [split], PROTOCOL, demo_patches())[0])
+        return cls(features, people, gather_folds(features, MSSMPLUS, people, [split], PROTOCOL, patches)[0], patches)
 
     def fit(self, model: str, recipe: Recipe | None = None) -> tuple[Pipeline, Tensor, list[dict[str, float]]]:
         method = Method(model, MSSMPLUS, recipe or Config().recipe(model))
-        return Pipeline.fit(method, self.fold, self.features, self.people, demo_patches())
+        return Pipeline.fit(method, self.fold, self.features, self.people, self.patches)
 
     def auroc(self, fit: tuple[Pipeline, Tensor, list[dict[str, float]]]) -> float:
         labels, (pipeline, inputs, _) = self.people.label.to_numpy()[self.fold.split.test], fit

@@ -1,6 +1,7 @@
 """Permutations, smoothing and PLS on one fsaverage hemisphere, beside MNE, SciPy and scikit-learn."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import mne
@@ -15,8 +16,9 @@ from mssmplus_app.features import FeatureSet
 from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.permutation import PermutationTest, Surface
 from mssmplus_app.stats.pls import pls_scores
-from mssmplus_app.stats.tensors import product
+from mssmplus_app.stats.tensors import own_threads, product
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
+from mssmplus_app.surface.tiles import compress, smooth_tiles
 
 RNG = np.random.default_rng(0)
 MSSMPLUS = FeatureSet.parse("mssmplus")
@@ -55,13 +57,23 @@ def permutations(side: Hemisphere, smoother: Smoother, people: int, count: int) 
     def ours(n: int) -> float:
         return seconds(lambda: PermutationTest(labels, permutations=n).run([surface], {"one": [0]}))
 
+    def on_coefficients() -> None:
+        with own_threads():
+            tiles = smooth_tiles([smoother], side.sphere.coordinates[side.cortex], people)
+        compressed = replace(surface, features=compress(surface.features, tiles), tiles=tiles)
+        PermutationTest(labels, permutations=count).run([compressed], {"one": [0]})
+
     few = 20_000 // people
     _ = peer(2), ours(100)
     theirs, mine = (peer(few + 2) - peer(2)) / few, ours(count) / count
     rows, labellings = torch.from_numpy(values), torch.randn(count, people)
     bare = seconds(lambda: [product(rows[span], labellings).shape for span in spans(len(rows), 1600)]) / count
     work = f"A permutation with clusters, one feature, {people:,} scans"
-    return [(work, "MNE's permutation_cluster_test", theirs, mine), (work, "the bare matrix product", bare, mine)]
+    return [
+        (work, "MNE's permutation_cluster_test", theirs, mine),
+        ("The same", "the bare matrix product", bare, mine),
+        ("The same on coefficients, as the command does", "MNE's", theirs, seconds(on_coefficients) / count),
+    ]
 
 
 def pls(people: int = 1840, vertices: int = 8000, sampled: int = 300) -> Row:

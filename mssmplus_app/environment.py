@@ -1,5 +1,7 @@
-"""Keep the libraries off the network and out of a home folder that may not exist."""
+"""The process's settings: the libraries stay off the network, and out of a home folder that may not exist."""
 
+import atexit
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -18,6 +20,12 @@ def isolate() -> None:
         os.environ["HOME"] = str(cache)  # pybids cannot even be imported without one
     if not os.access(Path.home(), os.W_OK) and not (Path.home() / ".cache/templateflow").is_dir():
         os.environ.setdefault("TEMPLATEFLOW_HOME", str(cache / "templateflow"))
+
+
+def collect_less() -> None:
+    """For a process of our own. Searching the libraries' objects for cycles would add a second to its start and end."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
 
 
 def _private_cache() -> Path:

@@ -12,6 +12,7 @@ from skimage.measure import marching_cubes
 
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import vertex_normals
+from mssmplus_app.threads import given_threads, in_threads
 
 CLOSING_RADIUS_MM = 7.5
 SMOOTHING_STEPS = 30
@@ -26,16 +27,21 @@ def local_gyrification(pial: Mesh) -> np.ndarray:
     A vertex takes the mean of the patches that hold it, weighted by its nearness to their axes; 0 if there is none.
     """
     _check(pial)
+    pial = Mesh(pial.coordinates.astype(np.float64), pial.faces)
     outer = outer_surface(pial)
     beneath = KDTree(pial.coordinates).query(outer.coordinates)[1]
     normals = vertex_normals(outer)
-    sums, weights = np.zeros((2, pial.n_vertices))
-    for centre in np.unique(outer.coordinates // PATCH_SPACING_MM, axis=0, return_index=True)[1]:
+
+    def patch(centre: int) -> tuple[np.ndarray, np.ndarray, float]:
         outer_area, perimeter = _outer_patch(outer, centre)
         pial_area, inside = _pial_patch(pial, beneath[perimeter], outer.coordinates[centre])
         off_axis = np.cross(pial.coordinates[inside] - outer.coordinates[centre], normals[centre])
-        weight = 1 / (1 + np.linalg.norm(off_axis, axis=1))
-        sums[inside] += weight * pial_area / outer_area
+        return inside, 1 / (1 + np.linalg.norm(off_axis, axis=1)), pial_area / outer_area
+
+    centres = np.unique(outer.coordinates // PATCH_SPACING_MM, axis=0, return_index=True)[1]
+    sums, weights = np.zeros((2, pial.n_vertices))
+    for inside, weight, ratio in in_threads(patch, centres, given_threads()):
+        sums[inside] += weight * ratio
         weights[inside] += weight
     return np.divide(sums, weights, out=sums, where=weights > 0).astype(np.float32)
 
@@ -78,9 +84,11 @@ def _smoothed(mesh: Mesh) -> Mesh:
 def _outer_patch(outer: Mesh, centre: int) -> tuple[float, np.ndarray]:
     """The area within the patch radius that is connected to the centre, and its perimeter as (n_edges, 2) vertices."""
     distances = cdist(outer.coordinates[[centre]], outer.coordinates)[0]
-    graph = outer.adjacency.indptr, outer.adjacency.indices
-    near = _flood(*graph, centre, distances > PATCH_RADIUS_MM)
-    inside = ~_flood(*graph, distances.argmax(), near)  # with the tip of any lobe that the patch encircles
+    near = np.flatnonzero(distances <= PATCH_RADIUS_MM)
+    _, pieces = connected_components(outer.adjacency[near][:, near], directed=False)
+    fence = np.zeros(outer.n_vertices, bool)
+    fence[near[pieces == pieces[near == centre]]] = True
+    inside = _enclosed(outer, fence, distances)  # with the tip of any lobe that the patch encircles
     corners = inside.view(np.uint8)[outer.faces]
     n_inside = corners[:, 0] + corners[:, 1] + corners[:, 2]
     rim = n_inside == 2
@@ -89,43 +97,67 @@ def _outer_patch(outer: Mesh, centre: int) -> tuple[float, np.ndarray]:
 
 def _pial_patch(pial: Mesh, perimeter: np.ndarray, centre_mm: np.ndarray) -> tuple[float, np.ndarray]:
     """The area and the vertices that are enclosed when each pair of the perimeter is joined across the sulci."""
-    graph = pial.adjacency.indptr, pial.adjacency.indices
-    fence = _shortest_paths(*graph, pial.coordinates, perimeter)
-    inside = np.flatnonzero(~_flood(*graph, cdist([centre_mm], pial.coordinates).argmax(), fence))
+    fence = _shortest_paths(pial.adjacency.indptr, pial.adjacency.indices, pial.coordinates, perimeter)
+    inside = np.flatnonzero(_enclosed(pial, fence, cdist([centre_mm], pial.coordinates)[0]))
     return pial.vertex_areas[inside] @ (1 - fence[inside] / 2), inside
 
 
-@numba.njit(cache=True)
-def _flood(starts: np.ndarray, neighbours: np.ndarray, seed: int, barrier: np.ndarray) -> np.ndarray:
-    """Mask of the vertices that can be reached from the seed without stepping on the barrier."""
-    reached, queue = np.zeros(len(barrier), np.bool_), np.empty(len(barrier), np.int64)
-    reached[seed], queue[0], done, length = True, seed, 0, 1
-    while done < length:
-        for edge in range(starts[queue[done]], starts[queue[done] + 1]):
-            other = neighbours[edge]
-            if not (reached[other] or barrier[other]):
-                reached[other], queue[length] = True, other
-                length += 1
-        done += 1
-    return reached
+def _enclosed(mesh: Mesh, fence: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """Mask of the fence and of all that it cuts off from the far side of the mesh."""
+    posts = np.flatnonzero(fence)
+    far_mm = (distances[posts].max(initial=0) + distances.max()) / 2
+    return _cut_off(mesh.adjacency.indptr, mesh.adjacency.indices, posts, distances, far_mm)
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
+def _cut_off(
+    starts: np.ndarray, neighbours: np.ndarray, posts: np.ndarray, distances: np.ndarray, far_mm: float
+) -> np.ndarray:
+    """Search from beside each post, always from the furthest vertex, so that a way out is found in few steps."""
+    inside, outside = np.zeros(len(distances), np.bool_), np.zeros(len(distances), np.bool_)
+    inside[posts] = True
+    for post in posts:
+        for seed in neighbours[starts[post] : starts[post + 1]]:
+            if inside[seed] or outside[seed]:
+                continue
+            inside[seed], seen, frontier, escaped = True, [seed], [(-distances[seed], seed)], False
+            while frontier and not escaped:
+                vertex = heapq.heappop(frontier)[1]
+                for other in neighbours[starts[vertex] : starts[vertex + 1]]:
+                    if outside[other] or distances[other] > far_mm:
+                        escaped = True
+                    if not (inside[other] or outside[other]):
+                        inside[other] = True
+                        seen.append(other)
+                        heapq.heappush(frontier, (-distances[other], other))
+            for vertex in seen:
+                inside[vertex], outside[vertex] = not escaped, escaped
+    return inside
+
+
+@numba.njit(cache=True, nogil=True)
 def _shortest_paths(starts: np.ndarray, neighbours: np.ndarray, points: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """Mask of the vertices on a shortest path between each pair, by Dijkstra's search, which stops on arrival."""
-    on_path, search = np.zeros(len(points), np.bool_), np.full(len(points), -1)
+    """Mask of the vertices on a shortest path between each pair, by A* search."""
+    on_path, search = np.zeros(len(points), np.bool_), np.full(len(points), -1, np.int32)
     lengths, previous = np.empty(len(points)), np.empty(len(points), np.int64)
     for number, (source, target) in enumerate(pairs):
         search[source], lengths[source], frontier = number, 0, [(0.0, source)]
         while frontier[0][1] != target:
-            length, vertex = heapq.heappop(frontier)
+            least, vertex = heapq.heappop(frontier)
+            if least > lengths[vertex] + _distance(points, vertex, target):  # it was reached by a shorter way since
+                continue
             for other in neighbours[starts[vertex] : starts[vertex + 1]]:
-                a, b = points[vertex], points[other]
-                further = length + np.sqrt((a[0] - b[0]) ** 2 + (a[1] - b[1]) ** 2 + (a[2] - b[2]) ** 2)
+                further = lengths[vertex] + _distance(points, vertex, other)
                 if search[other] != number or further < lengths[other]:
                     search[other], lengths[other], previous[other] = number, further, vertex
-                    heapq.heappush(frontier, (further, np.int64(other)))
+                    heapq.heappush(frontier, (further + _distance(points, other, target), np.int64(other)))
         on_path[source] = True
         while target != source:
             on_path[target], target = True, previous[target]
     return on_path
+
+
+@numba.njit(cache=True, inline="always")
+def _distance(points: np.ndarray, a: int, b: int) -> float:
+    x, y, z = points[a, 0] - points[b, 0], points[a, 1] - points[b, 1], points[a, 2] - points[b, 2]
+    return np.sqrt(x * x + y * y + z * z)

@@ -55,7 +55,7 @@ class Measurement:
         values = 2 * SPACES[self.template.space] * sum(len(family.maps) for family in FAMILIES.values())
         seconds, memory_gb = 0.1 + 0.3 * size, 0.35 + 0.15 * size
         if self.compute_lgi:
-            seconds, memory_gb = seconds + 25 * size, memory_gb + 0.3 * max(size, 1)
+            seconds, memory_gb = seconds + 12 * size, memory_gb + 0.3 * max(size, 1)
         return Cost(seconds, memory_gb, (values * 4 * 4 / 3 + 2e6) / GB)  # float32 in base64, and the report
 
     def write(self, folder: Path) -> None:
