@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Sequence
 
 from mssmplus_app.arguments import parse
-from mssmplus_app.environment import collect_less, isolate
+from mssmplus_app.environment import end_quickly, isolate
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.settings import Settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
-        collect_less()
+        end_quickly()
     return as_command(lambda: run(parse(arguments)))
 
 

@@ -22,9 +22,8 @@ def isolate() -> None:
         os.environ.setdefault("TEMPLATEFLOW_HOME", str(cache / "templateflow"))
 
 
-def collect_less() -> None:
-    """For a process of our own. Searching the libraries' objects for cycles would add a second to its start and end."""
-    gc.set_threshold(20_000)
+def end_quickly() -> None:
+    """For a process of our own. At its end, Python would spend half a second looking for cycles in the libraries."""
     atexit.register(gc.freeze)
 
 

@@ -237,7 +237,7 @@ def test_a_saved_model_is_evaluated_on_unseen_people_only(root, full, template):
     folder = run(root, "external", "--model", full / "models/thickness_linear", "--groups", CASE, "CN")
     page, predictions = page_of(folder), read(folder / "classification/predictions.tsv")
     assert "on 12 people" in page.get_text()
-    assert "that interval may be far too narrow" in findings(page)
+    assert "AUROC 1.00, 95% interval 0.66 to 1.00" in findings(page), "4 cases and 8 controls prove no more"
     shown = table_on(page, "Each person's")["Probability"].astype(float)
     np.testing.assert_allclose(shown, predictions["probability"], atol=5.1e-4)
 
@@ -258,15 +258,16 @@ def test_an_adapted_model(root, full):
 
 
 def test_a_patients_page(root, full, template):
+    from mssmplus_app.dataset.feature_maps import read_family
     from mssmplus_app.dataset.inventory import ScanFiles
-    from mssmplus_app.dataset.store import read_family
     from mssmplus_app.models.saving import load_model
     from mssmplus_app.reports.participant import write_report
     from mssmplus_app.reports.patient import write_patient_section
 
     scan, output, model = Scan("002"), root / "out", load_model(full / "models/thickness_linear", template)
     person = {"age": 70.0, "sex": np.nan, "vendor": VENDOR}
-    maps = read_family(ScanFiles.of(scan, output, template.space).paths["thickness"], "thickness", template)[0]
+    maps = np.empty((1, template.n_cortex), np.float32)
+    read_family(ScanFiles.of(scan, output, template.space).paths["thickness"], "thickness", template, maps)
     scores = model.score(maps.T[..., None], pd.DataFrame([person]))
     regions = pd.DataFrame({"hemi": "L", "region": ["weak", "strong"], "attribution": [0.1, -2]})
 

@@ -12,13 +12,13 @@ from mssmplus_app.dataset.derivatives import read_record
 from mssmplus_app.dataset.labels import listing
 from mssmplus_app.errors import Exit, InputError
 
-MODEL_FORMAT_VERSION = 1
+MODEL_FORMAT_VERSION = 2
 SEEN = "the model was trained on this person, who is therefore not evaluated"
-KEYS = {"FormatVersion", "Model", "Features", "Template", "Card", "Protocol", "Folds"}
+KEYS = {"FormatVersion", "Model", "Features", "Template", "Card", "Protocol", "Recipe", "Folds"}
 
 
 def describe_model(folder: Path) -> dict[str, Any]:
-    """The content of a model's ``model.json``."""
+    """The content of a model's ``model.json``, in the present format."""
     saved = read_record(folder / "model.json")
     if saved.get("FormatVersion", 0) > MODEL_FORMAT_VERSION:
         raise InputError(f"{folder} was written by a later MSSM+ (model format {saved['FormatVersion']}). Upgrade.")
@@ -26,6 +26,8 @@ def describe_model(folder: Path) -> dict[str, Any]:
         inside = sorted(str(path.parent) for depth in ("*", "models/*") for path in folder.glob(f"{depth}/model.json"))
         remedy = f"Choose one of {listing(inside)}." if inside else "A model is a folder in group/NAME/models."
         raise InputError(f"{folder} has no whole model.json. {remedy}", Exit.MISSING_INPUT)
+    if saved["FormatVersion"] == 1:  # it trained on all tokens, and does not name its cohort
+        saved["Recipe"]["tokens_per_step"], saved["Card"]["TrainedOn"] = 0, []
     return saved
 
 

@@ -24,14 +24,16 @@ class Cost:
         return Cost(times * self.seconds, self.memory_gb, times * self.disk_gb)
 
 
-def describe(stages: Sequence[Sequence[Cost]], resources: Resources, output_dir: Path) -> str:
-    """The needs of stages that run one after the other."""
-    seconds, memory_gb = START_S, RESERVED_GB
+def describe(
+    stages: Sequence[Sequence[Cost]], resources: Resources, output_dir: Path, reserved_gb: float = RESERVED_GB
+) -> str:
+    """The needs of stages that run one after the other. ``reserved_gb`` is for the process that waits for workers."""
+    seconds, memory_gb = START_S, reserved_gb
     for jobs in filter(None, stages):
         each_gb = max(job.memory_gb for job in jobs)
-        workers = count_workers(resources, len(jobs), each_gb)
+        workers = count_workers(resources, len(jobs), each_gb, reserved_gb)
         seconds += sum(job.seconds for job in jobs) / workers
-        memory_gb = max(memory_gb, RESERVED_GB + workers * each_gb)
+        memory_gb = max(memory_gb, reserved_gb + workers * each_gb if workers > 1 else each_gb)
     disk_gb = sum(job.disk_gb for jobs in stages for job in jobs)
     length, unit = (3600, "hours") if seconds > 7200 else (60, "minutes") if seconds > 120 else (1, "seconds")
     return (

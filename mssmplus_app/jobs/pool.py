@@ -15,7 +15,7 @@ from typing import Any
 from joblib.externals.loky import ProcessPoolExecutor
 from threadpoolctl import threadpool_limits
 
-from mssmplus_app.environment import collect_less
+from mssmplus_app.environment import end_quickly
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
 
@@ -100,6 +100,6 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
-    collect_less()
+    end_quickly()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()

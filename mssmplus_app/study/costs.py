@@ -10,6 +10,7 @@ from mssmplus_app.settings import Settings
 from mssmplus_app.surface.tiles import TILE_SIZE
 
 PROCESS_GB = 0.5  # Python with torch loaded
+PARENT_GB = 0.8  # and the template and tables, while it waits for workers
 STREAMING_GB = 0.5  # the blocks on their way through
 
 

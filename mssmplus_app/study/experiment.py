@@ -70,7 +70,9 @@ class Experiment:
             settings, memory_gb = self.study.settings, max(cost.memory_gb for cost in pending.values())
             on_gpu = choose_device(settings.device).type == "cuda" and any(each.is_network for each in methods)
             alone = on_gpu or sum(cost.seconds for cost in pending.values()) < WORTH_WORKERS_S
-            run_all(list(pending), settings, title, memory_gb=memory_gb, reserved_gb=1, workers=int(alone))
+            run_all(
+                list(pending), settings, title, memory_gb=memory_gb, reserved_gb=costs.PARENT_GB, workers=int(alone)
+            )
         self.study.facts["recipes"] |= {each.model: asdict(each.recipe) for each in methods if each.is_network}
 
     @cached_property

@@ -115,7 +115,7 @@ def _trained_on(model: Ensemble, settings: Settings, people: pd.DataFrame) -> pd
     seen = pd.Series(False, people.index)
     for run in runs:
         training = _training_people(run / "cohort.tsv")
-        if run == own_run or cohort_digest(training) in model.card.get("TrainedOn", []):
+        if run == own_run or cohort_digest(training) in model.card["TrainedOn"]:
             known = set(training["checksum"].str.split("-").explode())
             seen |= people["checksum"].str.split("-").map(known.issuperset)
             if run.is_relative_to(output):  # there, one label is one person
@@ -160,7 +160,7 @@ def _adapt(model: Ensemble, enrolment: Enrolment, enrolled: Enrolled, folder: Pa
     population = model.card["Population"]
     counts = {column: controls[column].value_counts().to_dict() | own for column, own in population["Counts"].items()}
     card = model.card | {
-        "TrainedOn": [*model.card.get("TrainedOn", []), cohort_digest(controls)],
+        "TrainedOn": [*model.card["TrainedOn"], cohort_digest(controls)],
         "AdaptedTo": model.card.get("AdaptedTo", {}) | added,
         "Population": population | {"Counts": counts},
     }

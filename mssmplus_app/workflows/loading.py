@@ -65,7 +65,7 @@ class Store:
                 jobs.append(Job(f"{family} of {absent[first].scan.name}", self._folder / digest, digest, write))
         page_gb = 4 * 8 * min(width, len(files)) * self.template.n_cortex / GB
         workers = 0 if self.pending_gb(files) > WORTH_WORKERS_GB else 1
-        run_all(jobs, self.settings, "Reading features", memory_gb=0.3 + page_gb, reserved_gb=0.5, workers=workers)
+        run_all(jobs, self.settings, "Reading features", memory_gb=0.3 + page_gb, reserved_gb=0.6, workers=workers)
         self._read_pages()
 
     def features(self, files: Sequence[ScanFiles]) -> StoredFeatures:

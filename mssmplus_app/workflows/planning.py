@@ -29,7 +29,7 @@ def check_plan(plan: Plan, unread_gb: float) -> None:
         at_once = costs.folds_at_once(size, settings.folds, resources)
         stages["Preparing a fold"] = [costs.of_folds(size, at_once).repeated(settings.folds / at_once)]
         stages["The largest fit"] = [costs.of_fit(method, size) for method in fits]
-    estimate = describe(list(stages.values()), resources, settings.work)
+    estimate = describe(list(stages.values()), resources, settings.work, costs.PARENT_GB)
     if choose_device(settings.device).type == "cpu":
         log.info("%s", estimate)
         _warn_of_slow_networks(fits, size, resources)

@@ -46,7 +46,7 @@ def test_a_model_holds_no_pickle_path_or_person(model, home, trained):
     assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors"}
     assert "sub-" not in text
     assert str(home.output.parent) not in text
-    assert json.loads(text)["FormatVersion"] == 1
+    assert json.loads(text)["FormatVersion"] == 2
     assert not any(n in each.shape for path in model.glob("*.safetensors") for each in load_file(path).values())
     assert all(path.stat().st_mode & 0o044 for path in model.iterdir())
 
