@@ -121,11 +121,11 @@ def whole_cohort(folder: Path, template: Template, people: int) -> None:
     print(markdown(limits(folder, template, people, runs[0], runs[1])), end="\n\n", flush=True)
 
 
-def scaling(folder: Path, labels: pd.Series) -> None:
-    rows = []
+def scaling(folder: Path, people: pd.DataFrame) -> None:
+    rows, labels = [], people.sort_values("diagnosis", kind="stable").participant_id.to_numpy()
     for count in (each for each in (40, 400, 200, 2000) if each <= len(labels)):
         start_afresh(folder)
-        (folder / "labels.txt").write_text("\n".join(labels[:count]))
+        (folder / "labels.txt").write_text("\n".join(labels[np.arange(count) * len(labels) // count]))
         common = f"--participant-label {folder}/labels.txt -w {folder}/work --mem-gb 4"
         runs = [group_level(folder, f"{each} {common} --name run{n}") for n, each in enumerate((MAPS, REGIONAL))]
         rows.append([f"{count:,}", *(f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB" for run in runs)])
@@ -151,7 +151,7 @@ def main() -> None:
         write_cohort(Simulation(template, Scenario(), people), folder / "bids", folder / "output")
         (folder / "written.txt").touch()
     if "scaling" in arguments.parts:
-        scaling(folder, people.participant_id)
+        scaling(folder, people)
     if "whole" in arguments.parts:
         start_afresh(folder)
         whole_cohort(folder, template, len(people))

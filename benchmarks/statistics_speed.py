@@ -72,7 +72,7 @@ def permutations(side: Hemisphere, smoother: Smoother, people: int, count: int) 
     return [
         (work, "MNE's permutation_cluster_test", theirs, mine),
         ("The same", "the bare matrix product", bare, mine),
-        ("The same on coefficients, as the command does", "MNE's", theirs, seconds(on_coefficients) / count),
+        ("The same on coefficients", "MNE's", theirs, seconds(on_coefficients) / count),
     ]
 
 

@@ -13,7 +13,8 @@ Result = TypeVar("Result")
 
 def given_threads() -> int:
     """A job's share of the processors; outside a job, all of them."""
-    return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or joblib.cpu_count())
+    given = os.environ.get("OMP_NUM_THREADS", "")
+    return max(int(given), 1) if given.isdecimal() else joblib.cpu_count()
 
 
 def in_threads(

@@ -173,6 +173,19 @@ def test_combat_equals_neurocombat_on_controls(rng):
     )
 
 
+def test_values_of_other_people_or_vertices_are_refused(rng):
+    people, values = sites(rng, [30, 20])
+    combat = ComBat.fit(values, people, np.arange(50), "site", design := Design.fit(people, ["age"]))
+    for wrong in (
+        lambda: ComBat.fit(values[..., :40], people, np.arange(40), "site", design),
+        lambda: harmonize(combat, people[:40], values),
+        lambda: harmonize(combat, people, values[:100]),
+        lambda: combat.adapted(values, people[:40]),
+    ):
+        with pytest.raises(ValueError, match="vertices, maps or people"):
+            wrong()
+
+
 def test_small_and_unknown_sites_are_left_as_they_are(rng):
     people, values = sites(rng, [40, 20, 3, 1, 30])
     values[7] = 2.5

@@ -12,10 +12,10 @@ import pandas as pd
 from mssmplus_app.cohort import values
 from mssmplus_app.cohort.records import USUAL_COLUMNS, Records
 from mssmplus_app.cohort.values import Cell
-from mssmplus_app.dataset.labels import listing
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.tables import column_key
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.phrases import listing
 from mssmplus_app.settings import Settings
 
 STANDARD = tuple(USUAL_COLUMNS)

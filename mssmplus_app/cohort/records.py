@@ -10,10 +10,11 @@ from typing import Any
 from mssmplus_app.cohort.values import Cell
 from mssmplus_app.dataset.bids import list_scans, read_object, t1w_metadata, t1w_stem
 from mssmplus_app.dataset.derivatives import read_record
-from mssmplus_app.dataset.labels import LEGAL_LABEL, listing, natural, parse_id, visit_order
+from mssmplus_app.dataset.labels import LEGAL_LABEL, natural, parse_id, visit_order
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.selection import require_same_spelling
 from mssmplus_app.dataset.tables import FILENAME, PERSON, SESSION, Row, Table, column_key, read_table
+from mssmplus_app.phrases import listing
 from mssmplus_app.settings import Settings
 
 USUAL_COLUMNS = {

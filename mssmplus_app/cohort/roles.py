@@ -10,11 +10,11 @@ from mssmplus_app.cohort import requirements
 from mssmplus_app.cohort.census import account_for
 from mssmplus_app.cohort.phenotype import STANDARD, Phenotypes, describe_from, open_records
 from mssmplus_app.cohort.values import UNKNOWN_VENDOR, alternatives
-from mssmplus_app.dataset.labels import listing
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.selection import requested_subjects
 from mssmplus_app.dataset.tables import column_key
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.phrases import listing
 from mssmplus_app.settings import DEFAULT_COVARIATES, Settings
 
 FIRST_COLUMNS = ["participant_id", "session_id", *STANDARD, "role", "reason", "scan", "label"]

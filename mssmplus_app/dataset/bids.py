@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from mssmplus_app.dataset.files import read_json
-from mssmplus_app.dataset.labels import LEGAL_LABEL, in_order, listing, natural
+from mssmplus_app.dataset.labels import LEGAL_LABEL, in_order, natural
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.selection import requested_subjects, require_labels, select
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.phrases import listing
 from mssmplus_app.settings import Settings
 
 log = logging.getLogger(__name__)

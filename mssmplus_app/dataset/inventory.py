@@ -12,11 +12,11 @@ import pandas as pd
 from mssmplus_app.dataset.bids import list_scans
 from mssmplus_app.dataset.derivatives import FORMAT_VERSION, feature_name, read_record, sidecar_of
 from mssmplus_app.dataset.freesurfer import HEMISPHERES
-from mssmplus_app.dataset.labels import listing
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.template import Template
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.features import FAMILIES
+from mssmplus_app.phrases import listing
 from mssmplus_app.settings import SPACES
 
 

@@ -34,14 +34,3 @@ def parse_id(participant: str, session: str = "") -> Scan:
     """From ``sub-01``, ``01`` or ``sub-01_ses-A``, and ``ses-A`` or ``A``."""
     subject, *joined = re.split(r"(?i)[_/]ses-", re.sub(r"(?i)^sub-", "", participant), maxsplit=1)
     return Scan(subject, re.sub(r"(?i)^ses-", "", session) or next(iter(joined), None))
-
-
-def listing(names: Iterable[object], limit: int = 8) -> str:
-    """For messages, which stay short however many names there are."""
-    names = list(names)
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return (", ".join(str(name)[:200] for name in names[:limit]) or "none") + more
-
-
-def count(n: int, noun: str, plural: str = "") -> str:
-    return f"{n:,} {noun if n == 1 else plural or noun + 's'}"

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from mssmplus_app.dataset.derivatives import read_record
-from mssmplus_app.dataset.labels import listing
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.phrases import listing
 
 MODEL_FORMAT_VERSION = 2
 SEEN = "the model was trained on this person, who is therefore not evaluated"

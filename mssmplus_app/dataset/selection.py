@@ -6,10 +6,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from mssmplus_app.dataset.labels import LEGAL_LABEL, in_order, listing, loose, natural, parse_id
+from mssmplus_app.dataset.labels import LEGAL_LABEL, in_order, loose, natural, parse_id
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.tables import PERSON, Table, find_header, read_lines, read_table
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.phrases import listing
 from mssmplus_app.settings import Settings
 
 ROLES = ("analysis", "age_reference", "holdout", "excluded")

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from bs4 import UnicodeDammit
 
-from mssmplus_app.dataset.labels import listing, parse_id
+from mssmplus_app.dataset.labels import parse_id
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.phrases import listing
 
 PERSON = ("participant_id", "subject_id", "participant", "subject", "sub", "id")
 SESSION = ("session_id", "session")  # not "ses", which in OASIS is socioeconomic status

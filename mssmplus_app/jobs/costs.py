@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mssmplus_app.dataset.labels import count
 from mssmplus_app.jobs.dispatch import RESERVED_GB, count_workers
+from mssmplus_app.phrases import count
 from mssmplus_app.resources import GB, Resources
 
 START_S = 3.0

@@ -63,6 +63,7 @@ class _Sums:
         basis, share = age.matrix(people, intercept=True), np.isin(np.arange(n_people), fitted) / len(fitted)
         projector = least_squares_projector(basis, reference)
         projector[:, 0] += share - projector @ (basis.T @ share)  # the intercept centres the training people
+        # ``_around`` is the model around which a map's spread is taken, as ``row_sums`` wants it.
         if protocol.published:  # PLS and then the age model is the same, with weights from the uncorrected maps
             sums, self._around = [projector, contrasts, share[:, None]], (-1, as_rows(basis[:, :1]))
         else:

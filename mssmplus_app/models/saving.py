@@ -113,6 +113,8 @@ def _put_together(
         combat = ComBat(saved["Column"], saved["Sites"], Design(**saved["Design"]), *parts)
     age, covariates = Design(**description["Age"]), Design(**description["Covariates"])
     normalizer = Normalizer(method.feature_set, combat, age, tensors["coefficients"], tensors["scale"])
+    if normalizer.scale.shape != (patches.template.n_cortex, len(method.feature_set.maps)):
+        raise RuntimeError("a fold is of other features")
     state = {name.removeprefix("classifier."): each for name, each in tensors.items() if name.startswith("classifier.")}
     classifier = method.classifier(state["centre"].shape, patches)
     classifier.load_state_dict(state)

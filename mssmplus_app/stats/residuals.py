@@ -20,6 +20,7 @@ def row_sums(values: np.ndarray, weights: np.ndarray, first: int, basis: np.ndar
 
     The products from number ``first`` on are the coefficients of ``basis``.
     """
+    _require(values.shape[2] == weights.shape[1] == basis.shape[1] == len(share))
     sums, squares = np.empty((*values.shape[:2], len(weights)), np.float32), np.empty(values.shape[:2], np.float32)
     residual = np.empty(values.shape[2], np.float32)
     for vertex, index in np.ndindex(squares.shape):
@@ -47,6 +48,8 @@ def add_residuals(
     places: np.ndarray,
 ) -> None:
     """Add each vertex's residuals, times its ``factors`` (n_vertices, n_maps), to ``totals`` at its place."""
+    _require(_fits(values, coefficients, basis) and factors.shape == values.shape[:2] and len(places) == len(values))
+    _require(totals.shape[1:] == values.shape[1:] and 0 <= places.min() <= places.max() < len(totals))
     residual = np.empty(values.shape[2], np.float32)
     for vertex, index in np.ndindex(factors.shape):
         _subtract(values[vertex, index], coefficients[vertex, index], basis, residual)
@@ -63,6 +66,7 @@ def group_moments(
 
     ``groups`` are unsigned; people who are in none have the number after the last.
     """
+    _require(_fits(values, coefficients, basis) and len(groups) == values.shape[2])
     moments = np.empty((2, len(counts), *values.shape[:2]), np.float32)
     residual, sums = np.empty(values.shape[2], np.float32), np.empty((len(counts) + 1, 2))
     for vertex, index in np.ndindex(values.shape[:2]):
@@ -88,6 +92,7 @@ def rescale_residuals(
     gains: np.ndarray,
 ) -> np.ndarray:
     """The values with each residual less its group's shift, times its gain; both (n_vertices, n_maps, n_groups)."""
+    _require(_fits(values, coefficients, basis) and shifts.shape[:2] == gains.shape[:2] == values.shape[:2])
     result, residual = np.empty_like(values), np.empty(values.shape[2], np.float32)
     for vertex, index in np.ndindex(values.shape[:2]):
         row, shift, gain = values[vertex, index], shifts[vertex, index], gains[vertex, index]
@@ -96,6 +101,18 @@ def rescale_residuals(
             change = (residual[person] - shift[groups[person]]) * gain[groups[person]] - residual[person]
             result[vertex, index, person] = row[person] + change
     return result
+
+
+@numba.njit(cache=True)
+def _fits(values: np.ndarray, coefficients: np.ndarray, basis: np.ndarray) -> bool:
+    return coefficients.shape[:2] == values.shape[:2] and basis.shape == (coefficients.shape[2], values.shape[2])
+
+
+@numba.njit(cache=True)
+def _require(shapes_agree: bool) -> None:
+    """The loops check no index."""
+    if not shapes_agree:
+        raise ValueError("The values do not have the vertices, maps or people of the model")
 
 
 @numba.njit(cache=True, inline="always")

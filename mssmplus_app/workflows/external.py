@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.dataset.labels import listing
 from mssmplus_app.dataset.model_card import SEEN, cohort_digest, describe_model
 from mssmplus_app.dataset.selection import TRAINING_ROLES
 from mssmplus_app.errors import Exit, InputError
@@ -17,6 +16,7 @@ from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.devices import choose_device
 from mssmplus_app.models.ensemble import Ensemble
 from mssmplus_app.models.saving import load_model, save_model
+from mssmplus_app.phrases import listing
 from mssmplus_app.settings import Settings
 from mssmplus_app.study.predictions import evaluate, prediction_table, score_in_batches, write_evaluation
 from mssmplus_app.workflows.enrolment import Enrolled, Enrolment
@@ -49,17 +49,12 @@ def apply_model(settings: Settings) -> Exit:
     enrolled, act = enrolment.load(), _score
     if settings.adapt:
         enrolled, act = _local_controls(model, enrolled), _adapt
-    facts = {
-        "model": {
-            "name": folder.name,
-            "model": saved["Model"],
-            "features": model.method.feature_set.name,
-            "card": model.card,
-        }
-    }
-    publish(
-        enrolment, enrolled, sorted(folder.iterdir()), lambda results: facts | act(model, enrolment, enrolled, results)
-    )
+    named = {"name": folder.name, "model": saved["Model"], "features": model.method.feature_set.name}
+
+    def write(results: Path) -> dict[str, Any]:
+        return {"model": named | {"card": model.card}} | act(model, enrolment, enrolled, results)
+
+    publish(enrolment, enrolled, sorted(folder.iterdir()), write)
     return Exit.OK
 
 

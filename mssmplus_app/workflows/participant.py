@@ -8,13 +8,14 @@ from functools import cached_property
 from mssmplus_app.dataset.bids import find_scans, t1w_metadata
 from mssmplus_app.dataset.derivatives import describe_output, feature_name, other_generator, read_record, sidecar_of
 from mssmplus_app.dataset.freesurfer import REQUIRED, Reconstruction, Reconstructions, subjects_dirs
-from mssmplus_app.dataset.labels import count, in_order, listing
+from mssmplus_app.dataset.labels import in_order
 from mssmplus_app.dataset.origin import Origin
 from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.dataset.template import Template, find_template
 from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.jobs import costs
 from mssmplus_app.jobs.dispatch import run_jobs
+from mssmplus_app.phrases import count, listing
 from mssmplus_app.progress import progress
 from mssmplus_app.reports.participant import write_report
 from mssmplus_app.resources import Resources

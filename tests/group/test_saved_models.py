@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from mssmplus_app.cli import main
 from mssmplus_app.dataset.derivatives import sidecar, sidecar_of
@@ -121,6 +121,14 @@ def test_scoring_needs_no_diagnosis_and_says_what_is_unusual(make_lab, model):
     assert table.probability.notna().tolist() == [True, True, True, False]
     expected = "quality is unchecked", "age 25 is outside", "age is unknown", "failed quality control: blank"
     assert [text in own for text, own in zip(expected, table.warnings, strict=True)] == [True] * 4
+
+
+def test_a_fold_of_another_model_is_refused(abroad, model, tmp_path, capsys):
+    mixed = shutil.copytree(model, tmp_path / "model")
+    tensors = load_file(mixed / "fold-1.safetensors")
+    save_file(tensors | {"scale": tensors["scale"][:100].copy()}, mixed / "fold-1.safetensors")
+    assert abroad.run("--model", mixed) == Exit.BAD_DATA
+    assert "a fold is of other features" in capsys.readouterr().err
 
 
 def test_a_mismatch_or_a_damaged_model_is_refused(abroad, model, tmp_path, capsys):

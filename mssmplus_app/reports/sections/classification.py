@@ -2,8 +2,8 @@
 
 import pandas as pd
 
-from mssmplus_app.dataset.labels import count
 from mssmplus_app.dataset.model_card import SEEN
+from mssmplus_app.phrases import count
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table, Text
 from mssmplus_app.reports.results import Results, rows_of

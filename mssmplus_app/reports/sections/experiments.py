@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from mssmplus_app.dataset.labels import count
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.models.catalogue import MODELS
+from mssmplus_app.phrases import count
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.blocks import Blocks, Finding, Table, Text
 from mssmplus_app.reports.results import Results

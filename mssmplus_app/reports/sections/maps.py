@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.dataset.labels import count
 from mssmplus_app.dataset.surface_maps import statistic_ending
 from mssmplus_app.features import FAMILIES, FeatureSet
+from mssmplus_app.phrases import count
 from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.sheets import Panel, Scale, draw_sheet

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.labels import count
+from mssmplus_app.phrases import count
 from mssmplus_app.reports.blocks import Blocks, Cell, Finding, Table, Text
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.wording import NOTHING, numbers
