@@ -61,7 +61,8 @@ def _verdict(results: Results, row: pd.Series, where: str) -> Finding:
         f"{where}, {prose(method_title(row['features'], row['model']))}",
         f"{results.case} from {results.control}",
     )
-    area = f"AUROC {row['auroc']:.2f}, 95% interval {row['auroc_low']:.2f} to {row['auroc_high']:.2f}"
+    style = ".3f" if row["auroc_low"] > 0.98 else ".2f"  # lest rounding make it "1.00 to 1.00"
+    area = f"AUROC {row['auroc']:{style}}, 95% interval {row['auroc_low']:{style}} to {row['auroc_high']:{style}}"
     if row["auroc_low"] <= 0.5:
         return Finding(f"{who} did not tell {groups} better than chance, which is 0.5 ({area}).", doubtful=True)
     if row["auroc_balanced_low"] <= 0.5:
