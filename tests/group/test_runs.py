@@ -11,6 +11,8 @@ from mssmplus_app.dataset.derivatives import sidecar, sidecar_of
 from mssmplus_app.dataset.files import write_json
 from mssmplus_app.dataset.formats import read_maps, write_maps
 from mssmplus_app.errors import Exit
+from mssmplus_app.study import smoothed
+from mssmplus_app.surface.tiles import plain_tiles, smooth_tiles
 
 pytestmark = pytest.mark.usefixtures("no_report")
 QUICK = ("--features", "thickness", "--models", "linear")
@@ -95,6 +97,22 @@ def test_missing_and_constant_vertices_are_masked_and_spread_nowhere(lab):
     assert_allclose(r2[far], clean[far], atol=1e-5)
     assert_allclose(r2[r2 > 0], clean[r2 > 0], atol=0.1)
     assert results.metrics().auroc.item() > 0.9
+
+
+def test_maps_from_coefficients_equal_those_from_vertices(make_lab, tmp_path, monkeypatch):
+    lab = make_lab(["thickness", "sulc"], people=140)
+    options = "--analyses maps --fwhm 45 --features sulc thickness+sulc"
+    change(lab.file("001"), np.flatnonzero(lab.simulation.template.hemispheres[0].cortex)[500], np.nan)
+    made = []
+    monkeypatch.setattr(smoothed, "smooth_tiles", lambda *how: made.append(smooth_tiles(*how)) or made[-1])
+    quick = lab.results(*options.split(), name="coefficients")
+    monkeypatch.setattr(smoothed, "smooth_tiles", lambda _, points, __: plain_tiles(len(points)))
+    plain = lab.results(*options.split(), "-w", tmp_path, name="vertices")
+
+    assert [tiles[-1].rows.stop < 3000 for tiles in made] == [True, True]
+    assert quick.table("maps/summary").n_masked_vertices.tolist() == [0, 1]
+    for features in ("sulc", "thickness+sulc"):
+        assert_allclose(quick.map(features, "r2"), plain.map(features, "r2"), atol=1e-4)
 
 
 def test_unusable_scans_are_named_and_left_out(lab):
