@@ -15,7 +15,7 @@ from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.features import FAMILIES
 
 LINEAR = "--features mssmplus --models linear"
-# In turn, on one work folder. The first reads the features; {model} is the default run's SV-ViT.
+# In turn, on one work folder. The default run reads the features; {model} is the default run's SV-ViT.
 GROUP = {
     "`group --dry-run`": "--dry-run",
     "`group`": "--name default",

@@ -1,9 +1,7 @@
 """Features too large for memory, read a block of vertices at a time."""
 
-from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import zip_longest
 from typing import Protocol
 
 import numpy as np
@@ -11,8 +9,8 @@ import torch
 
 from mssmplus_app.stats.tensors import as_tensor
 
-READ_VALUES = 2**25
-CACHE_VALUES = 2**20
+READ_VALUES = 2**25  # 128 MB of float32
+CACHE_VALUES = 2**20  # 4 MB
 
 
 class Features(Protocol):
@@ -36,11 +34,10 @@ def reads(features: Features) -> Iterator[tuple[slice, np.ndarray]]:
         return
     every = list(spans(n_vertices, READ_VALUES // (n_maps * n_people)))
     with ThreadPoolExecutor(1) as reader:  # the disk fetches the next span while this one is worked on
-        ahead = deque(reader.submit(features.__getitem__, span) for span in every[:1])
-        for span, following in zip_longest(every, every[1:]):
-            values = ahead.popleft().result()
-            if following:
-                ahead.append(reader.submit(features.__getitem__, following))
+        ahead = None
+        for following, span in enumerate(every, 1):
+            values = ahead.result() if ahead else features[span]
+            ahead = reader.submit(features.__getitem__, every[following]) if following < len(every) else None
             yield span, values
 
 

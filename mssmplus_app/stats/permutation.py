@@ -121,7 +121,8 @@ class PermutationTest:
         columns, adjacency = joined(by_tile), sparse.csr_array(surface.adjacency)
         passes = columns.pop("pass_counts"), columns.pop("passes"), len(self.labellings)
         largest = largest_clusters(*passes, adjacency[order][:, order], surface.areas[order])
-        columns = {name: values[np.argsort(order)] for name, values in columns.items()}
+        back = np.argsort(order)
+        columns = {name: values[back] for name, values in columns.items()}
         clusters, areas = find_clusters(columns.pop("observed_passes"), adjacency, surface.areas)
         return columns | {"clusters": clusters, "cluster_areas": areas, "null_areas": largest[None, 1:]}
 
