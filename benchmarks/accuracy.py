@@ -13,7 +13,7 @@ from simulated import Trial, demo_patches
 from timing import markdown
 
 from mssmplus_app.demo.simulation import DISEASES, Scenario
-from mssmplus_app.models.recipe import PUBLISHED, Recipe
+from mssmplus_app.models.recipes import PUBLISHED, Recipe
 
 SEEDS = (1, 2, 3)  # recipes were chosen on seeds from 100 up
 DEFAULT = Recipe()

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 from simulated import demo_template
 from timing import duration, markdown, seconds
 
-from mssmplus_app.dataset.template import Hemisphere, load_template
 from mssmplus_app.demo.simulation import Scenario, draw_people
+from mssmplus_app.io.template import Hemisphere, load_template
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.design import Design, Overlap
 from mssmplus_app.stats.harmonization import ComBat

@@ -16,9 +16,9 @@ import torch
 from commands import Run, group_level
 from timing import duration, markdown, seconds
 
-from mssmplus_app.dataset.template import Template, load_template
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
+from mssmplus_app.io.template import Template, load_template
 from mssmplus_app.stats.tensors import product
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
 from mssmplus_app.surface.tiles import smooth_tiles

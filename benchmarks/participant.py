@@ -23,10 +23,10 @@ from commands import command
 from nibabel import gifti
 from timing import comparison, seconds
 
-from mssmplus_app.dataset import formats
-from mssmplus_app.dataset.freesurfer import HEMISPHERES, Reconstruction
-from mssmplus_app.dataset.native import NativeHemisphere
 from mssmplus_app.features import GRAY_FRACTIONS, WHITE_DEPTHS_MM
+from mssmplus_app.io import formats
+from mssmplus_app.io.freesurfer import HEMISPHERES, Reconstruction
+from mssmplus_app.measure.families import NativeHemisphere
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import Volume, sample_profiles, vertex_normals
 

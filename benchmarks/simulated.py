@@ -9,22 +9,18 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from mssmplus_app.dataset.template import Template
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.demo.template import write_template
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.config import Config
-from mssmplus_app.models.fold import Fold, Protocol
-from mssmplus_app.models.gathering import gather_folds
-from mssmplus_app.models.method import Method
+from mssmplus_app.io.template import Template
+from mssmplus_app.models.chain import Chain, ModelSpec
+from mssmplus_app.models.folds import FitRules, FoldSums, Split, gather_folds
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.pipeline import Pipeline
-from mssmplus_app.models.recipe import Recipe
-from mssmplus_app.models.splits import Split
+from mssmplus_app.models.recipes import Config, Recipe
 from mssmplus_app.stats.metrics import auroc
 
 MSSMPLUS = FeatureSet.parse("mssmplus")
-PROTOCOL = Protocol(covariates=("age", "sex", "vendor"), categories=("sex", "vendor"))
+PROTOCOL = FitRules(covariates=("age", "sex", "vendor"), categories=("sex", "vendor"))
 SCRATCH = tempfile.TemporaryDirectory()
 
 
@@ -48,7 +44,7 @@ class Trial:
 
     features: np.ndarray
     people: pd.DataFrame
-    fold: Fold
+    fold: FoldSums
     patches: Patches
 
     @classmethod
@@ -60,10 +56,10 @@ class Trial:
         split = Split.testing("1", rows[-test_people:], rows, labels, rows[:0], scenario.seed)
         return cls(features, people, gather_folds(features, MSSMPLUS, people, [split], PROTOCOL, patches)[0], patches)
 
-    def fit(self, model: str, recipe: Recipe | None = None) -> tuple[Pipeline, Tensor, list[dict[str, float]]]:
-        method = Method(model, MSSMPLUS, recipe or Config().recipe(model))
-        return Pipeline.fit(method, self.fold, self.features, self.people, self.patches)
+    def fit(self, model: str, recipe: Recipe | None = None) -> tuple[Chain, Tensor, list[dict[str, float]]]:
+        method = ModelSpec(model, MSSMPLUS, recipe or Config().recipe(model))
+        return Chain.fit(method, self.fold, self.features, self.people, self.patches)
 
-    def auroc(self, fit: tuple[Pipeline, Tensor, list[dict[str, float]]]) -> float:
+    def auroc(self, fit: tuple[Chain, Tensor, list[dict[str, float]]]) -> float:
         labels, (pipeline, inputs, _) = self.people.label.to_numpy()[self.fold.split.test], fit
         return float(auroc(labels, pipeline.read(inputs, explain=False).logits, np.ones((1, len(labels))))[0])

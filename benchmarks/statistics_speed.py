@@ -11,11 +11,11 @@ from scipy import sparse
 from sklearn.cross_decomposition import PLSRegression
 from timing import comparison, seconds
 
-from mssmplus_app.dataset.template import Hemisphere, load_template
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.stats.blocks import spans
+from mssmplus_app.io.template import Hemisphere, load_template
 from mssmplus_app.stats.permutation import PermutationTest, Surface
 from mssmplus_app.stats.pls import pls_scores
+from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import own_threads, product
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
 from mssmplus_app.surface.tiles import compress, smooth_tiles

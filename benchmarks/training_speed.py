@@ -8,11 +8,11 @@ import torch
 from timing import comparison, seconds
 from torch import Tensor, nn
 
-from mssmplus_app.dataset.template import load_template
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.method import Method
+from mssmplus_app.io.template import load_template
+from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipe import PUBLISHED, Recipe
+from mssmplus_app.models.recipes import PUBLISHED, Recipe
 from mssmplus_app.models.training import Examples, make_optimizer, step
 
 BATCH = 16
@@ -70,7 +70,7 @@ def plain_step(patches: Patches, device: torch.device) -> tuple[float, float]:
 
 
 def our_step(model: str, recipe: Recipe, patches: Patches, device: torch.device) -> tuple[float, float]:
-    method = Method(model, FeatureSet.parse("mssmplus"), recipe)
+    method = ModelSpec(model, FeatureSet.parse("mssmplus"), recipe)
     inputs, rows = torch.randn(BATCH, len(patches.labels) if method.by_vertex else len(patches), 1), torch.arange(BATCH)
     classifier = method.classifier(inputs.shape[1:], patches).to(device)
     examples, optimizer = (

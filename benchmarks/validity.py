@@ -11,9 +11,9 @@ from timing import markdown
 
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.stats.age import age_design
+from mssmplus_app.stats.design import age_design
 from mssmplus_app.stats.permutation import GroupMap, PermutationTest, Surface
-from mssmplus_app.stats.published import PublishedScores
+from mssmplus_app.stats.pls import PublishedScores
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
 

@@ -12,13 +12,12 @@ import nibabel as nib
 import pandas as pd
 
 from mssmplus_app import cli
-from mssmplus_app.arguments import existing_file, existing_folder, parse
-from mssmplus_app.dataset.bids import read_object
-from mssmplus_app.dataset.files import write_json, write_table
-from mssmplus_app.dataset.formats import reading
-from mssmplus_app.dataset.labels import LEGAL_LABEL
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.app.arguments import existing_file, existing_folder, parse
+from mssmplus_app.io.bids import read_object
+from mssmplus_app.io.files import write_json, write_table
+from mssmplus_app.io.formats import reading
+from mssmplus_app.io.scans import LEGAL_LABEL, Scan
+from mssmplus_app.messages import Exit, InputError
 
 OUTPUT = "output"
 MESSAGE_TYPES = {logging.INFO: "info", logging.WARNING: "warning", logging.ERROR: "error"}

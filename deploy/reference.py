@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Iterator
 
-from mssmplus_app import arguments
+from mssmplus_app.app import arguments
+from mssmplus_app.app.descriptor import STATUSES
 from mssmplus_app.demo import cli as demo
-from mssmplus_app.descriptor import STATUSES
 
 
 def page() -> Iterator[str]:

@@ -4,10 +4,10 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
-from mssmplus_app.arguments import parse
-from mssmplus_app.environment import end_quickly, isolate
-from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.settings import Settings
+from mssmplus_app.app.arguments import parse
+from mssmplus_app.app.settings import Settings
+from mssmplus_app.messages import Exit, InputError
+from mssmplus_app.work.environment import end_quickly, isolate
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,14 +19,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run(settings: Settings) -> Exit:
     # Imported here so that --help and a mistyped option wait for no library.
     if settings.level == "participant":
-        from mssmplus_app.workflows.participant import run_participant_level
+        from mssmplus_app.app.participant import run_participant_level
 
         return run_participant_level(settings)
     if settings.model:
-        from mssmplus_app.workflows.external import apply_model
+        from mssmplus_app.app.external import apply_model
 
         return apply_model(settings)
-    from mssmplus_app.workflows.group import run_group_level
+    from mssmplus_app.app.group import run_group_level
 
     return run_group_level(settings)
 

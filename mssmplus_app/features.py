@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.messages import Exit, InputError
 
+SPACES = {"fsaverage": 163842, "fsaverage6": 40962, "fsaverage5": 10242}  # vertices in a hemisphere
 GRAY_FRACTIONS = (0.2, 0.4, 0.6, 0.8)
 WHITE_DEPTHS_MM = (0.5, 1.0)
 CONTRAST_MAPS = tuple(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from mssmplus_app.environment import isolate
+from mssmplus_app.work.environment import isolate
 
 isolate()
 # Test files run side by side, and threads that wait for each other on busy cores are many times slower than one.
@@ -30,7 +30,7 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def fsaverage(real_data):
-    from mssmplus_app.dataset.template import load_template
+    from mssmplus_app.io.template import load_template
 
     return load_template("fsaverage", real_data / "real/derivatives/freesurfer/fsaverage")
 

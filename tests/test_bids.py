@@ -4,12 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mssmplus_app.dataset.bids import find_scans, t1w_metadata
-from mssmplus_app.dataset.labels import in_order, parse_id
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.selection import select
-from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.settings import Settings
+from mssmplus_app.app.settings import Settings
+from mssmplus_app.io.bids import find_scans, t1w_metadata
+from mssmplus_app.io.scans import Scan, in_order, parse_id
+from mssmplus_app.io.selection import select
+from mssmplus_app.messages import Exit, InputError
 
 
 def add(root, *stems, ending="_T1w.nii.gz", content=""):

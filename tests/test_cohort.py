@@ -3,13 +3,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.roles import select_cohort
-from mssmplus_app.dataset.bids import find_scans
-from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.labels import parse_id
-from mssmplus_app.dataset.selection import read_people
-from mssmplus_app.errors import InputError
-from mssmplus_app.settings import Settings
+from mssmplus_app.io.bids import find_scans
+from mssmplus_app.io.files import write_table
+from mssmplus_app.io.scans import parse_id
+from mssmplus_app.io.selection import read_people
+from mssmplus_app.messages import InputError
 
 
 def people(cases=20, controls=20, **columns):

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mssmplus_app.arguments import parse
-from mssmplus_app.dataset import formats
-from mssmplus_app.dataset.files import read_json
-from mssmplus_app.dataset.freesurfer import HEMISPHERES
+from mssmplus_app.app.arguments import parse
 from mssmplus_app.demo.cli import main
 from mssmplus_app.demo.dataset import write_dataset
 from mssmplus_app.demo.simulation import Scenario
-from mssmplus_app.errors import Exit
+from mssmplus_app.io import formats
+from mssmplus_app.io.files import read_json
+from mssmplus_app.io.freesurfer import HEMISPHERES
+from mssmplus_app.messages import Exit
 from mssmplus_app.surface.sampling import Volume, sample_profiles
 
 PLANTED = "derivatives/planted/hemi-{}_space-fsaverage5_desc-planted_morph.shape.gii"

@@ -13,8 +13,8 @@ from sklearn import metrics as reference
 from statsmodels.stats import multitest, oneway
 
 from mssmplus_app.models.evaluation import Evaluation
+from mssmplus_app.models.folds import cross_validation
 from mssmplus_app.models.ridge import fit_ridge
-from mssmplus_app.models.splits import cross_validation
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.design import Design, Overlap, effective_size, logistic_fit
 from mssmplus_app.stats.harmonization import ComBat

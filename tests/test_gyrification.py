@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import quad
 from scipy.spatial import ConvexHull, KDTree
 
-from mssmplus_app.dataset import formats
+from mssmplus_app.io import formats
 from mssmplus_app.surface.gyrification import local_gyrification
 from mssmplus_app.surface.mesh import Mesh
 

@@ -12,8 +12,7 @@ from sklearn.feature_extraction.image import grid_to_graph
 
 from mssmplus_app.stats.clusters import find_clusters, largest_clusters
 from mssmplus_app.stats.permutation import PermutationTest, Surface
-from mssmplus_app.stats.pls import pls_scores
-from mssmplus_app.stats.published import PublishedScores
+from mssmplus_app.stats.pls import PublishedScores, pls_scores
 
 SIDE = 16
 GRID = sparse.csr_array(grid_to_graph(SIDE, SIDE).astype(bool))

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.phenotype import describe
-from mssmplus_app.dataset.labels import parse_id
-from mssmplus_app.errors import InputError
-from mssmplus_app.settings import Settings
+from mssmplus_app.io.scans import parse_id
+from mssmplus_app.messages import InputError
 
 
 def write(root, name, content):

@@ -8,22 +8,16 @@ from sklearn.cross_decomposition import PLSRegression
 from sklearn.metrics import roc_auc_score
 
 from mssmplus_app.demo.simulation import Scenario, Simulation
-from mssmplus_app.errors import InputError
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.catalogue import MODELS
-from mssmplus_app.models.config import Config
-from mssmplus_app.models.fold import Protocol
-from mssmplus_app.models.gathering import gather_folds
-from mssmplus_app.models.inputs import Preparation
-from mssmplus_app.models.method import Method
+from mssmplus_app.messages import InputError
+from mssmplus_app.models.chain import Chain, ModelSpec, Preparation
+from mssmplus_app.models.folds import FitRules, cross_validation, gather_folds
 from mssmplus_app.models.networks import build_network
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.pipeline import Pipeline
-from mssmplus_app.models.recipe import PUBLISHED, Recipe
-from mssmplus_app.models.splits import cross_validation
+from mssmplus_app.models.recipes import MODELS, PUBLISHED, Config, Recipe
 
 SET = FeatureSet.parse("thickness+sulc+curv")
-PROTOCOL = Protocol(("age", "sex", "vendor"), ("sex", "vendor"))
+PROTOCOL = FitRules(("age", "sex", "vendor"), ("sex", "vendor"))
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +44,8 @@ def small(template):
 
 def fit(model, features, people, split, patches, protocol=PROTOCOL, feature_set=SET, **changes):
     fold = gather_folds(features, feature_set, people, [split], protocol, patches)[0]
-    method = Method(model, feature_set, replace(Config().recipe(model), **changes))
-    return Pipeline.fit(method, fold, features, people, patches)
+    method = ModelSpec(model, feature_set, replace(Config().recipe(model), **changes))
+    return Chain.fit(method, fold, features, people, patches)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +73,8 @@ def test_nothing_fitted_has_seen_a_test_person(small, patches, model, changes):
 def test_scores_are_scikit_learns_after_the_age_model_and_training_people_are_cross_fitted(small, patches):
     features, people, (split, *_) = small
     labels, age, vertex = people.label.to_numpy(), people.age.to_numpy(), 500
-    fold = gather_folds(features, SET, people, [split], Protocol(age_degree=2), patches)[0]
-    method = Method("sv-vit", SET, PUBLISHED)
+    fold = gather_folds(features, SET, people, [split], FitRules(age_degree=2), patches)[0]
+    method = ModelSpec("sv-vit", SET, PUBLISHED)
     scores = Preparation.of(method, fold, people, patches).inputs(features, people, fold.patch_means, fold.parts)
 
     controls, maps = split.train[labels[split.train] == 0], features[vertex].T.astype(float)
@@ -116,7 +110,7 @@ def test_the_published_order_finds_a_disease_in_pure_noise_and_ours_does_not(pat
     for published in (False, True):
         how = {"share_weights": False, "pool_weights": False, "epochs": 1}
         fits = [
-            fit("sv-vit", noise, people, split, patches, Protocol(age_degree=0, published=published), **how)
+            fit("sv-vit", noise, people, split, patches, FitRules(age_degree=0, published=published), **how)
             for split in splits
         ]
         areas[published] = np.mean(
@@ -147,7 +141,7 @@ def test_attributions_add_up_to_the_logit(small, patches):
 
 @pytest.mark.parametrize("model", ["sv-vit", "sv-vit-regional"])
 def test_fused_attention_equals_the_matrix_that_is_shown(patches, model):
-    network = Method(model, SET, Recipe()).classifier((len(patches), 1), patches).network.eval()
+    network = ModelSpec(model, SET, Recipe()).classifier((len(patches), 1), patches).network.eval()
     block, tokens, mask = network.encoder.last, torch.randn(2, 9, 48), torch.randn(1, 9)
     query, key, _ = block._project(tokens[:, :1], tokens)
     expected = torch.nn.functional.scaled_dot_product_attention(query, key, torch.eye(9).expand(2, 3, 9, 9), mask)
@@ -190,7 +184,7 @@ def test_a_wrong_config_names_its_fault(tmp_path, text, cause):
 def test_folds_that_share_a_pass_equal_those_gathered_alone(small, patches, monkeypatch):
     features, people, splits = small
     alone = gather_folds(features, SET, people, splits[2:3], PROTOCOL, patches)[0]
-    monkeypatch.setattr("mssmplus_app.stats.blocks.READ_VALUES", 10**6)
+    monkeypatch.setattr("mssmplus_app.stats.streaming.READ_VALUES", 10**6)
     stored = type("Stored", (), {"shape": features.shape, "__getitem__": lambda _, span: features[span]})()
     shared = gather_folds(stored, SET, people, splits, PROTOCOL, patches)[2]
     assert_allclose(shared.patch_means, alone.patch_means, atol=1e-5)

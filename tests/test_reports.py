@@ -17,11 +17,11 @@ from PIL import Image
 from sklearn.metrics import roc_curve
 
 from mssmplus_app.cli import main
-from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.selection import read_people
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
+from mssmplus_app.io.files import write_table
+from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.selection import read_people
 from mssmplus_app.reports.group import write_group_report
 from mssmplus_app.reports.sections.quality import find_outliers
 from mssmplus_app.stats.metrics import by_threshold
@@ -258,8 +258,7 @@ def test_an_adapted_model(root, full):
 
 
 def test_a_patients_page(root, full, template):
-    from mssmplus_app.dataset.feature_maps import read_family
-    from mssmplus_app.dataset.inventory import ScanFiles
+    from mssmplus_app.io.feature_files import ScanFiles, read_family
     from mssmplus_app.models.saving import load_model
     from mssmplus_app.reports.participant import write_report
     from mssmplus_app.reports.patient import write_patient_section

@@ -11,13 +11,16 @@ from scipy.interpolate import RegularGridInterpolator
 from scipy.spatial import ConvexHull
 from scipy.spatial.distance import pdist
 
-from mssmplus_app.models.catalogue import NETWORKS
 from mssmplus_app.models.networks import build_network
-from mssmplus_app.models.networks.hgnn import HypergraphConvolution
-from mssmplus_app.models.networks.mesh_encoder import SparseProduct, icosphere_of
-from mssmplus_app.models.networks.spiralnet import spirals
-from mssmplus_app.models.networks.splinecnn import spline_convolution
+from mssmplus_app.models.networks.rivals import (
+    HypergraphConvolution,
+    SparseProduct,
+    icosphere_of,
+    spirals,
+    spline_convolution,
+)
 from mssmplus_app.models.patches import Patches
+from mssmplus_app.models.recipes import NETWORKS
 from mssmplus_app.surface.icosphere import Icosphere
 
 RIVALS = ["sit", "spiralnet", "splinecnn", "hgnn"]

@@ -13,12 +13,12 @@ import pytest
 from packaging.requirements import Requirement
 
 from mssmplus_app import __version__
-from mssmplus_app.arguments import parse
-from mssmplus_app.environment import isolate
-from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.jobs.dispatch import run_jobs
-from mssmplus_app.jobs.job import Job
-from mssmplus_app.settings import Settings
+from mssmplus_app.app.arguments import parse
+from mssmplus_app.app.plugins import run_jobs
+from mssmplus_app.app.settings import Settings
+from mssmplus_app.messages import Exit, InputError
+from mssmplus_app.work.environment import isolate
+from mssmplus_app.work.jobs import Job
 
 ROOT = Path(__file__).parents[1]
 DESCRIPTOR = ROOT / "deploy/mssmplus.json"

@@ -14,10 +14,10 @@ from nilearn.datasets import load_fsaverage
 from nilearn.surface import SurfaceImage, load_surf_data
 
 from mssmplus_app.cli import main
-from mssmplus_app.dataset.derivatives import UNKNOWN_TO_BIDS
-from mssmplus_app.dataset.formats import read_maps
 from mssmplus_app.demo.dataset import write_dataset
 from mssmplus_app.demo.simulation import Scenario
+from mssmplus_app.io.derivatives import UNKNOWN_TO_BIDS
+from mssmplus_app.io.formats import read_maps
 
 ROOT = Path(__file__).parents[1]
 PATH = f"{Path(sys.executable).parent}:/usr/bin:/bin"  # without FreeSurfer

@@ -4,9 +4,9 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from mssmplus_app.dataset.template import find_template, load_template
-from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.settings import SPACES
+from mssmplus_app.features import SPACES
+from mssmplus_app.io.template import find_template, load_template
+from mssmplus_app.messages import Exit, InputError
 
 
 @pytest.fixture(scope="module")

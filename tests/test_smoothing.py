@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from mssmplus_app.dataset.formats import read_vertex_values
+from mssmplus_app.io.formats import read_vertex_values
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mssmplus_app.dataset import tables
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.selection import read_people
-from mssmplus_app.errors import InputError
+from mssmplus_app.io import tables
+from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.selection import read_people
+from mssmplus_app.messages import InputError
 
 CLEAN = "participant_id\tdiagnosis\tsite\nsub-01\tAD\tZürich\nsub-02\tCN\tn/a\n"
 EXPECTED = [("01", {"diagnosis": "AD", "site": "Zürich"}), ("02", {"diagnosis": "CN"})]

@@ -4,7 +4,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Protocol, cast
 
-from mssmplus_app.settings import ANALYSES, Settings
+from mssmplus_app.app.settings import ANALYSES, Settings
 from mssmplus_app.study.plan import Needs, Plan
 from mssmplus_app.study.study import Study
 
@@ -18,4 +18,15 @@ class Analysis(Protocol):
 
 
 def asked_for(settings: Settings) -> list[Analysis]:
-    return [cast(Analysis, import_module(f"{__name__}.{name}")) for name in ANALYSES if name in settings.analyses]
+    return [
+        cast(
+            Analysis,
+            import_module(
+                {"classify": "mssmplus_app.models.cross_validation", "vendors": "mssmplus_app.app.vendors"}.get(
+                    name, f"{__name__}.{name}"
+                )
+            ),
+        )
+        for name in ANALYSES
+        if name in settings.analyses
+    ]

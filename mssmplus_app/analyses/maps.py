@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from mssmplus_app.dataset.files import write_table
-from mssmplus_app.dataset.selection import TRAINING_ROLES
-from mssmplus_app.study.map_files import write_group_maps
-from mssmplus_app.study.mapping import Mapping
+from mssmplus_app.io.files import write_table
+from mssmplus_app.io.selection import TRAINING_ROLES
+from mssmplus_app.maps.effects import write_group_maps
+from mssmplus_app.maps.testing import EffectTest
 from mssmplus_app.study.plan import Needs, Plan
 from mssmplus_app.study.study import Study
 
@@ -15,7 +15,7 @@ def needs(plan: Plan) -> Needs:
 
 
 def run(study: Study, folder: Path) -> None:
-    mapping = Mapping.of(study, study.rows(*TRAINING_ROLES))
+    mapping = EffectTest.of(study, study.rows(*TRAINING_ROLES))
     write_table(folder / "maps/summary.tsv", write_group_maps(folder / "maps", mapping.results(), study))
     study.facts["maps"] = {
         "people": len(mapping.tested),

@@ -3,10 +3,10 @@
 from itertools import combinations
 from pathlib import Path
 
-from mssmplus_app.dataset.files import write_table
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.io.files import write_table
 from mssmplus_app.models.evaluation import RANKING
-from mssmplus_app.study.experiment import Experiment
+from mssmplus_app.models.fitting import Experiment
 from mssmplus_app.study.plan import Needs, Plan
 from mssmplus_app.study.study import Study
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from mssmplus_app.dataset.bids import list_scans
-from mssmplus_app.dataset.labels import in_order, parse_id
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.selection import read_exclusions, requested_sessions, requested_subjects
-from mssmplus_app.settings import Settings
+from mssmplus_app.app.settings import Settings
+from mssmplus_app.io.bids import list_scans
+from mssmplus_app.io.scans import Scan, in_order, parse_id
+from mssmplus_app.io.selection import read_exclusions, requested_sessions, requested_subjects
 
 
 def account_for(

@@ -9,14 +9,13 @@ from typing import Any
 
 import pandas as pd
 
+from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort import values
-from mssmplus_app.cohort.records import USUAL_COLUMNS, Records
+from mssmplus_app.cohort.records import USUAL_COLUMNS, StudyTables
 from mssmplus_app.cohort.values import Cell
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.tables import column_key
-from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.phrases import listing
-from mssmplus_app.settings import Settings
+from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.tables import column_key
+from mssmplus_app.messages import Exit, InputError, listing
 
 STANDARD = tuple(USUAL_COLUMNS)
 RESERVED = ("participant_id", "session_id", "role", "reason", "scan", "label")
@@ -41,7 +40,7 @@ def describe(
     return describe_from(open_records(settings, extra), scans, categories)
 
 
-def open_records(settings: Settings, extra: Sequence[str]) -> Records:
+def open_records(settings: Settings, extra: Sequence[str]) -> StudyTables:
     names = list(dict.fromkeys((*STANDARD, *extra)))
     for name in names:
         if name in RESERVED or (name.endswith("_source") and name.removesuffix("_source") in names):
@@ -50,11 +49,11 @@ def open_records(settings: Settings, extra: Sequence[str]) -> Records:
             )
     if unknown := settings.column.keys() - {name.lower() for name in names}:
         raise InputError(f"--column {listing(sorted(unknown))}=...: the name is none of {listing(names)}.", Exit.USAGE)
-    return Records(settings, names)
+    return StudyTables(settings, names)
 
 
 def describe_from(
-    records: Records, scans: Sequence[Scan], categories: Collection[str], unused: Collection[Scan] = ()
+    records: StudyTables, scans: Sequence[Scan], categories: Collection[str], unused: Collection[Scan] = ()
 ) -> Phenotypes:
     """As ``describe``. A faulty value of a scan in ``unused`` is left missing, since it harms no result."""
     used = [scan for scan in scans if scan not in unused]
@@ -81,7 +80,7 @@ def describe_from(
 
 
 def _read_column(
-    records: Records, name: str, scans: Sequence[Scan], as_text: bool, unused: Collection[Scan]
+    records: StudyTables, name: str, scans: Sequence[Scan], as_text: bool, unused: Collection[Scan]
 ) -> tuple[pd.Series, pd.Series]:
     """Each scan's value, as float or as object, and its source."""
     cells = {scan: _unless_faulty(partial(records.cells, scan, name), scan in unused) or [] for scan in scans}
@@ -152,7 +151,7 @@ def _source(name: str, cells: Sequence[Cell]) -> str | None:
     return cells[0].source + (" (capped)" if name == "age" and values.is_capped(cells[0]) else "")
 
 
-def _columns_found(records: Records) -> str:
+def _columns_found(records: StudyTables) -> str:
     by_kind: dict[str, dict[str, str]] = defaultdict(dict)
     for table in records.tables:
         name = table.path.name

@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.values import Cell
-from mssmplus_app.dataset.bids import list_scans, read_object, t1w_metadata, t1w_stem
-from mssmplus_app.dataset.derivatives import read_record
-from mssmplus_app.dataset.labels import LEGAL_LABEL, natural, parse_id, visit_order
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.selection import require_same_spelling
-from mssmplus_app.dataset.tables import FILENAME, PERSON, SESSION, Row, Table, column_key, read_table
-from mssmplus_app.phrases import listing
-from mssmplus_app.settings import Settings
+from mssmplus_app.io.bids import list_scans, read_object, t1w_metadata, t1w_stem
+from mssmplus_app.io.derivatives import read_record
+from mssmplus_app.io.scans import LEGAL_LABEL, Scan, natural, parse_id, visit_order
+from mssmplus_app.io.selection import require_same_spelling
+from mssmplus_app.io.tables import FILENAME, PERSON, SESSION, Row, Table, column_key, read_table
+from mssmplus_app.messages import listing
 
 USUAL_COLUMNS = {
     "diagnosis": ("diagnosis", "dx", "group", "research_group"),
@@ -27,7 +26,7 @@ BASELINE_COLUMNS = {"diagnosis": ("diagnosis_bl", "diagnosis_sc", "dx_bl"), "age
 FOLLOW_UP = re.compile(r"M(?!0+$)\d{2,3}")  # Clinica names a session by the months since baseline
 
 
-class Records:
+class StudyTables:
     """A study's tables. Each is read once, and only if one of its people is asked about."""
 
     def __init__(self, settings: Settings, names: Sequence[str]) -> None:

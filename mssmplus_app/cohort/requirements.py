@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.errors import InputError
-from mssmplus_app.settings import Settings
+from mssmplus_app.app.settings import Settings
+from mssmplus_app.messages import InputError
 
 CROSS_VALIDATED = {"classify", "sweep", "ablation"}
 REFERENCE_PER_STRATUM = 25

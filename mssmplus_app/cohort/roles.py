@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from mssmplus_app.app.settings import DEFAULT_COVARIATES, Settings
 from mssmplus_app.cohort import requirements
 from mssmplus_app.cohort.census import account_for
 from mssmplus_app.cohort.phenotype import STANDARD, Phenotypes, describe_from, open_records
 from mssmplus_app.cohort.values import UNKNOWN_VENDOR, alternatives
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.selection import requested_subjects
-from mssmplus_app.dataset.tables import column_key
-from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.phrases import listing
-from mssmplus_app.settings import DEFAULT_COVARIATES, Settings
+from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.selection import requested_subjects
+from mssmplus_app.io.tables import column_key
+from mssmplus_app.messages import Exit, InputError, listing
 
 FIRST_COLUMNS = ["participant_id", "session_id", *STANDARD, "role", "reason", "scan", "label"]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mssmplus_app.errors import InputError
+from mssmplus_app.messages import InputError
 
 MAX_AGE = 120
 AGE = re.compile(r"(?i)(?:>=?|≥)? ?\+?(\d+(?:[.,]\d*)?(?:e\+?0?[012])?) ?\+? ?(?:y|yrs?|years?)?")

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from mssmplus_app.arguments import Parser, number
+from mssmplus_app.app.arguments import Parser, number
 from mssmplus_app.cli import as_command
-from mssmplus_app.errors import Exit
+from mssmplus_app.messages import Exit
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,17 +9,16 @@ import numpy as np
 from nibabel import freesurfer
 
 from mssmplus_app import __version__
-from mssmplus_app.dataset.derivatives import DEMO_NAME
-from mssmplus_app.dataset.files import read_json, write_json, write_table, write_text
-from mssmplus_app.dataset.freesurfer import HEMISPHERES
-from mssmplus_app.dataset.surface_maps import write_cortex_maps
-from mssmplus_app.dataset.template import Hemisphere
 from mssmplus_app.demo.phantom import Phantom
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.demo.template import write_template
-from mssmplus_app.errors import Exit, InputError
 from mssmplus_app.features import CONTRAST_MAPS, FAMILIES
-from mssmplus_app.progress import progress
+from mssmplus_app.io.derivatives import DEMO_NAME
+from mssmplus_app.io.files import read_json, write_json, write_table, write_text
+from mssmplus_app.io.freesurfer import HEMISPHERES
+from mssmplus_app.io.surface_maps import write_cortex_maps
+from mssmplus_app.io.template import Hemisphere
+from mssmplus_app.messages import Exit, InputError, progress
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import vertex_normals
 

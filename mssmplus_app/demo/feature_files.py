@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from mssmplus_app.dataset.files import write_json, write_table
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.surface_maps import write_cortex_maps
-from mssmplus_app.dataset.template import Template
 from mssmplus_app.demo.simulation import Simulation
 from mssmplus_app.features import FAMILIES, NAMED_SETS
+from mssmplus_app.io.files import write_json, write_table
+from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.surface_maps import write_cortex_maps
+from mssmplus_app.io.template import Template
 
 
 def write_cohort(

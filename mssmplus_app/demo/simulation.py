@@ -7,8 +7,8 @@ import pandas as pd
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from mssmplus_app.dataset.template import Hemisphere, Template
 from mssmplus_app.features import FAMILIES, GRAY_FRACTIONS, WHITE_DEPTHS_MM, FeatureSet
+from mssmplus_app.io.template import Hemisphere, Template
 
 VENDORS = ("Siemens", "GE", "Philips")
 DISEASES = ("focal", "diffuse", "one-sided")

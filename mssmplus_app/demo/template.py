@@ -9,8 +9,8 @@ from nibabel import freesurfer
 from nilearn.datasets import fetch_surf_fsaverage
 from scipy.sparse.csgraph import dijkstra
 
-from mssmplus_app.dataset import formats
-from mssmplus_app.dataset.template import Template, load_template
+from mssmplus_app.io import formats
+from mssmplus_app.io.template import Template, load_template
 from mssmplus_app.surface.mesh import Mesh
 
 N_REGIONS = 34

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mssmplus_app.stats.blocks import spans
+from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import standard_scaling
 
 PEOPLE_AT_ONCE = 16

@@ -2,7 +2,7 @@
 
 import torch
 
-from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.messages import Exit, InputError
 
 
 def choose_device(asked: str) -> torch.device:

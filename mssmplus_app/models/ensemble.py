@@ -10,12 +10,11 @@ from scipy.special import expit
 from torch import Tensor
 
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.fold import Protocol
-from mssmplus_app.models.method import Method
+from mssmplus_app.models.chain import Chain, ModelSpec, Reading
+from mssmplus_app.models.folds import FitRules
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.pipeline import Pipeline, Reading
-from mssmplus_app.stats.blocks import Features
 from mssmplus_app.stats.design import logistic_fit
+from mssmplus_app.stats.streaming import Features
 from mssmplus_app.stats.tensors import standard_scaling
 
 
@@ -30,8 +29,8 @@ class Scores:
 
 @dataclass(frozen=True)
 class Ensemble:
-    pipelines: list[Pipeline]
-    protocol: Protocol
+    pipelines: list[Chain]
+    protocol: FitRules
     slope: float
     intercept: float
     control_mean: Tensor  # (n_patches, n_maps), of held-out controls' patch means
@@ -42,8 +41,8 @@ class Ensemble:
     @classmethod
     def of(
         cls,
-        pipelines: list[Pipeline],
-        protocol: Protocol,
+        pipelines: list[Chain],
+        protocol: FitRules,
         means: Tensor,
         logits: np.ndarray,
         labels: np.ndarray,
@@ -57,7 +56,7 @@ class Ensemble:
         return cls(pipelines, protocol, *_calibrate(logits, labels), centre, scale, usual, card)
 
     @property
-    def method(self) -> Method:
+    def method(self) -> ModelSpec:
         return self.pipelines[0].method
 
     @property

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from mssmplus_app.dataset.template import Hemisphere, Template
-from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.io.template import Hemisphere, Template
+from mssmplus_app.messages import Exit, InputError
 
 DEFAULT_COUNTS = {"fsaverage": 1280, "fsaverage6": 320, "fsaverage5": 80}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.design import logistic_fit
+from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import as_float32, product
 
 PENALTIES = np.logspace(-2, 3, 16)  # times the mean squared length of a person's inputs

@@ -9,19 +9,18 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from mssmplus_app.dataset.derivatives import GENERATED_BY
-from mssmplus_app.dataset.files import write_json
-from mssmplus_app.dataset.model_card import MODEL_FORMAT_VERSION, describe_model
-from mssmplus_app.dataset.template import Template
-from mssmplus_app.errors import InputError
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.io.derivatives import GENERATED_BY
+from mssmplus_app.io.files import write_json
+from mssmplus_app.io.template import Template
+from mssmplus_app.messages import InputError
+from mssmplus_app.models.card import MODEL_FORMAT_VERSION, describe_model
+from mssmplus_app.models.chain import Chain, ModelSpec
 from mssmplus_app.models.ensemble import Ensemble
-from mssmplus_app.models.fold import Protocol
-from mssmplus_app.models.method import Method
+from mssmplus_app.models.folds import FitRules
 from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.pipeline import Pipeline
-from mssmplus_app.models.recipe import Recipe
+from mssmplus_app.models.recipes import Recipe
 from mssmplus_app.stats.design import Design
 from mssmplus_app.stats.harmonization import ComBat
 
@@ -71,14 +70,14 @@ def load_model(folder: Path, template: Template, device: torch.device | str = "c
         shared = load_file(folder / "shared.safetensors")
         labels, members, regions = (shared[name].long().numpy() for name in PATCH_ARRAYS)
         patches = Patches(template, labels, members, regions, saved["Regions"])
-        method = Method(saved["Model"], FeatureSet.of(saved["Features"]), Recipe(**saved["Recipe"]))
+        method = ModelSpec(saved["Model"], FeatureSet.of(saved["Features"]), Recipe(**saved["Recipe"]))
         pipelines = [
             _put_together(method, patches, description, load_file(folder / f"fold-{number}.safetensors"), device)
             for number, description in enumerate(saved["Folds"], 1)
         ]
         return Ensemble(
             pipelines,
-            Protocol(**saved["Protocol"]),
+            FitRules(**saved["Protocol"]),
             **saved["Calibration"],
             control_mean=shared["control_mean"],
             control_scale=shared["control_scale"],
@@ -89,7 +88,7 @@ def load_model(folder: Path, template: Template, device: torch.device | str = "c
         raise InputError(f"The model in {folder} is damaged or incomplete ({error}). Copy it again.") from error
 
 
-def _take_apart(pipeline: Pipeline) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _take_apart(pipeline: Chain) -> tuple[dict[str, Any], dict[str, Tensor]]:
     normalizer = pipeline.normalizer.of_set(pipeline.method.feature_set)
     description = {"Age": asdict(normalizer.age), "Covariates": asdict(pipeline.design)}
     tensors = {"coefficients": normalizer.coefficients, "scale": normalizer.scale, "pls": pipeline.pls}
@@ -101,12 +100,12 @@ def _take_apart(pipeline: Pipeline) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _put_together(
-    method: Method,
+    method: ModelSpec,
     patches: Patches,
     description: dict[str, Any],
     tensors: dict[str, Tensor],
     device: torch.device | str,
-) -> Pipeline:
+) -> Chain:
     combat = None
     if saved := description.get("ComBat"):
         parts = (tensors[f"combat.{name}"] for name in COMBAT_TENSORS)
@@ -118,7 +117,7 @@ def _put_together(
     state = {name.removeprefix("classifier."): each for name, each in tensors.items() if name.startswith("classifier.")}
     classifier = method.classifier(state["centre"].shape, patches)
     classifier.load_state_dict(state)
-    return Pipeline(method, patches, normalizer, tensors["pls"], covariates, classifier.to(device))
+    return Chain(method, patches, normalizer, tensors["pls"], covariates, classifier.to(device))
 
 
 def _save(tensors: dict[str, Tensor], path: Path) -> None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mssmplus_app.models.classifier import Classifier
-from mssmplus_app.models.recipe import Recipe
-from mssmplus_app.stats.blocks import spans
+from mssmplus_app.models.recipes import Recipe
+from mssmplus_app.stats.streaming import spans
 
 log = logging.getLogger(__name__)
 REPORT_INTERVAL_S = 120

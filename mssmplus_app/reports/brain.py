@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.colors import Colormap
 from PIL import Image
 
-from mssmplus_app.dataset.template import Template
+from mssmplus_app.io.template import Template
 from mssmplus_app.surface.sampling import vertex_normals
 
 VIEWS = (("L", -1), ("L", 1), ("R", -1), ("R", 1))  # hemisphere, and the side of the x axis on which the eye is

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from mssmplus_app.dataset.files import write_text
-from mssmplus_app.dataset.template import Template
-from mssmplus_app.reports.blocks import Blocks
+from mssmplus_app.io.files import write_text
+from mssmplus_app.io.template import Template
+from mssmplus_app.reports.elements import Elements
 from mssmplus_app.reports.page import render
 from mssmplus_app.reports.plots import plot_style
 from mssmplus_app.reports.results import Results
@@ -23,7 +23,7 @@ from mssmplus_app.reports.sections import (
 )
 
 # A section's title, the file or folder without which it is left out, and what writes it.
-SECTIONS: tuple[tuple[str, str, Callable[[Results], Blocks]], ...] = (
+SECTIONS: tuple[tuple[str, str, Callable[[Results], Elements]], ...] = (
     ("Saved model", "analysis.json", applied.saved_model),
     ("Group differences", "maps/summary.tsv", maps.differences),
     ("Classification", "classification/metrics.tsv", classification.scores),

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from mssmplus_app.dataset.bids import list_scans
-from mssmplus_app.dataset.files import write_text
-from mssmplus_app.dataset.native import NativeHemisphere
-from mssmplus_app.dataset.origin import person_lock
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.template import Template
-from mssmplus_app.errors import InputError
-from mssmplus_app.features import FAMILIES
+from mssmplus_app.features import FAMILIES, SPACES
+from mssmplus_app.io.bids import list_scans
+from mssmplus_app.io.files import write_text
+from mssmplus_app.io.origin import person_lock
+from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.template import Template
+from mssmplus_app.measure.families import NativeHemisphere
+from mssmplus_app.messages import InputError
 from mssmplus_app.reports.brain import brain_views, css_gradient
 from mssmplus_app.reports.page import render
 from mssmplus_app.reports.slices import draw_slices
-from mssmplus_app.settings import SPACES
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.quality import CHECKS
 from mssmplus_app.surface.sampling import Volume, vertex_normals

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.dataset.files import write_text
-from mssmplus_app.dataset.scan import Scan
 from mssmplus_app.features import FAMILIES, FeatureSet
+from mssmplus_app.io.files import write_text
+from mssmplus_app.io.scans import Scan
 from mssmplus_app.reports.brain import brain_views, css_gradient
 from mssmplus_app.reports.page import render
 from mssmplus_app.reports.participant import MAP_WIDTH, PREDICTION, section_name

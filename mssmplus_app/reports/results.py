@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from mssmplus_app.dataset.files import read_json
-from mssmplus_app.dataset.surface_maps import read_surface_map
-from mssmplus_app.dataset.template import Template
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.reports.blocks import Figure
+from mssmplus_app.io.files import read_json
+from mssmplus_app.io.surface_maps import read_surface_map
+from mssmplus_app.io.template import Template
+from mssmplus_app.reports.elements import Figure
 from mssmplus_app.reports.page import data_uri
 
 # A vendor may be called 3, and a diagnosis NA.

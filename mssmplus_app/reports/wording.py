@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from mssmplus_app.features import FAMILIES
-from mssmplus_app.models.catalogue import MODELS
+from mssmplus_app.models.recipes import MODELS
 
 NOTHING = "\N{EN DASH}"
 SIDES = {"L": "left", "R": "right"}

@@ -86,3 +86,15 @@ def effective_size(weights: np.ndarray, labels: np.ndarray) -> float:
 def effective_sizes(weights: np.ndarray, labels: np.ndarray) -> list[float]:
     """Of the cases and of the controls."""
     return [float(weights[labels == group].sum() ** 2 / (weights[labels == group] ** 2).sum()) for group in (1, 0)]
+
+
+def age_design(reference: pd.DataFrame, degree: int) -> Design:
+    """Powers of age; none with degree 0, or where no one has an age."""
+    return Design.fit(reference, ["age"] if degree else [], age_degree=degree)
+
+
+def least_squares_projector(basis: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """P such that ``values @ P`` are the coefficients of ``basis`` (n_people, k), fitted on ``rows`` alone."""
+    projector = np.zeros_like(basis)
+    projector[rows] = np.linalg.pinv(basis[rows]).T
+    return projector

@@ -8,10 +8,9 @@ import pandas as pd
 import torch
 from torch.nn.functional import pad
 
-from mssmplus_app.stats.age import least_squares_projector
-from mssmplus_app.stats.blocks import Features, blocks
-from mssmplus_app.stats.design import Design
+from mssmplus_app.stats.design import Design, least_squares_projector
 from mssmplus_app.stats.residuals import as_rows, group_moments, rescale_residuals, row_sums
+from mssmplus_app.stats.streaming import Features, blocks
 from mssmplus_app.stats.tensors import as_float32, inverse_spread
 
 MIN_SITE_SIZE = 5  # below this a site's mean is mostly its people's own, and would put their data in a saved model

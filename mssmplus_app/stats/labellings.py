@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from scipy import linalg
 
-from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.refitting import LANES
+from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import as_float32, inverse_spread
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from scipy import sparse, stats
 
-from mssmplus_app.stats.blocks import Features
 from mssmplus_app.stats.clusters import find_clusters, largest_clusters
 from mssmplus_app.stats.labellings import Labellings
+from mssmplus_app.stats.streaming import Features
 from mssmplus_app.stats.tensors import own_threads
 from mssmplus_app.stats.vertexwise import Columns, Vertexwise, joined
 from mssmplus_app.surface.tiles import TILE_SIZE, Tile, plain_tiles

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mssmplus_app.lanes import aligned_zeros, load, store, zeros
-from mssmplus_app.stats.blocks import spans
+from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import product
+from mssmplus_app.surface.vectors import aligned_zeros, load, store, zeros
 
 LANES = 64  # labellings that are worked out together; their number must be a multiple of it
 PRODUCT_VALUES = {"cpu": 3 * 2**19, "cuda": 2**25}  # of one product: on a processor it should stay in the cache

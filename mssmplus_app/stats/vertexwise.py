@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from scipy import stats
 
-from mssmplus_app.lanes import aligned_zeros
-from mssmplus_app.stats.blocks import spans
 from mssmplus_app.stats.labellings import Labellings
 from mssmplus_app.stats.refitting import refitted_r2
+from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import as_tensor, inverse_spread, product
+from mssmplus_app.surface.vectors import aligned_zeros
 
 TIE = 1 - 1e-5  # statistics closer than this differ by rounding
 Columns = dict[str, np.ndarray]  # what is kept of one feature set, vertex after vertex

@@ -6,19 +6,19 @@ from functools import cached_property
 
 import pandas as pd
 
+from mssmplus_app.app.settings import DEFAULT_MODELS, Settings
 from mssmplus_app.cohort.roles import Cohort
-from mssmplus_app.dataset.template import Template
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.config import Config
-from mssmplus_app.models.method import Method
-from mssmplus_app.settings import DEFAULT_MODELS, Settings
+from mssmplus_app.io.template import Template
+from mssmplus_app.models.chain import ModelSpec
+from mssmplus_app.models.recipes import Config
 
 
 @dataclass(frozen=True)
 class Needs:
     """The work that an analysis will ask for: ``rounds`` cross-validations of ``methods``, and perhaps maps."""
 
-    methods: Sequence[Method] = ()
+    methods: Sequence[ModelSpec] = ()
     rounds: int = 1
     maps: bool = False
 
@@ -42,8 +42,8 @@ class Plan:
         """Those that ``--models`` names and that read features."""
         return [model for model in self.settings.models or () if model != "covariates"]
 
-    def methods(self, sets: Iterable[FeatureSet] | None = None, models: Sequence[str] = ()) -> list[Method]:
+    def methods(self, sets: Iterable[FeatureSet] | None = None, models: Sequence[str] = ()) -> list[ModelSpec]:
         """Each model on each feature set; by default, those of the options."""
         models = models or self.settings.models or DEFAULT_MODELS
         sets = self.settings.features if sets is None else sets
-        return [Method(model, feature_set, self.config.recipe(model)) for feature_set in sets for model in models]
+        return [ModelSpec(model, feature_set, self.config.recipe(model)) for feature_set in sets for model in models]

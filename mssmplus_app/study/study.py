@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mssmplus_app.dataset.store import StoredFeatures
-from mssmplus_app.models.fold import Protocol
+from mssmplus_app.io.store import StoredFeatures
+from mssmplus_app.models.folds import FitRules
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.study.plan import Plan
 
@@ -31,10 +31,10 @@ class Study(Plan):
         return self.people["label"].to_numpy(float)
 
     @cached_property
-    def protocol(self) -> Protocol:
+    def protocol(self) -> FitRules:
         settings, cohort = self.settings, self.cohort
         categories = tuple(sorted(cohort.categories))
-        return Protocol(
+        return FitRules(
             cohort.covariates, categories, cohort.batch, settings.age_degree, settings.published, settings.seed
         )
 

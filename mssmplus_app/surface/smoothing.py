@@ -8,7 +8,7 @@ from numpy.polynomial import Chebyshev
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from mssmplus_app.lanes import aligned_zeros, load, store, zeros
+from mssmplus_app.surface.vectors import aligned_zeros, load, store, zeros
 from mssmplus_app.threads import given_threads, in_threads
 
 LANES = 16  # maps that go through the mesh together: one cache line a vertex

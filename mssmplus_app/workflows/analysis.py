@@ -10,13 +10,13 @@ import pandas as pd
 from scipy.stats import chi2_contingency
 
 from mssmplus_app.analyses import asked_for
-from mssmplus_app.models.config import Config
+from mssmplus_app.app.results import publish
+from mssmplus_app.models.cross_validation import write_supervertices
+from mssmplus_app.models.recipes import Config
 from mssmplus_app.study.plan import Plan
 from mssmplus_app.study.study import Study
-from mssmplus_app.study.supervertices import write_supervertices
 from mssmplus_app.workflows.enrolment import Enrolment
 from mssmplus_app.workflows.planning import check_plan
-from mssmplus_app.workflows.results import publish
 
 log = logging.getLogger(__name__)
 OPTIMISTIC = "Optimistic: --protocol published fits PLS on everyone, so it finds differences even in pure noise."

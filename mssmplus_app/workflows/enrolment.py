@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.roles import Cohort, select_cohort
-from mssmplus_app.dataset.freesurfer import subjects_dirs
-from mssmplus_app.dataset.inventory import ScanFiles, common_settings, find_features
-from mssmplus_app.dataset.selection import select
-from mssmplus_app.dataset.template import find_template
-from mssmplus_app.errors import Exit, InputError
+from mssmplus_app.cohort.store import Store
 from mssmplus_app.features import FAMILIES, FeatureSet
-from mssmplus_app.settings import Settings
-from mssmplus_app.workflows.loading import Store
+from mssmplus_app.io.feature_files import ScanFiles, common_settings, find_features
+from mssmplus_app.io.freesurfer import subjects_dirs
+from mssmplus_app.io.selection import select
+from mssmplus_app.io.template import find_template
+from mssmplus_app.messages import Exit, InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,14 +4,13 @@ import logging
 from collections.abc import Sequence
 
 from mssmplus_app.analyses import asked_for
-from mssmplus_app.errors import Exit, InputError
-from mssmplus_app.jobs.costs import Cost, describe, free_disk_gb
+from mssmplus_app.messages import Exit, InputError
+from mssmplus_app.models import costs
+from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.devices import choose_device
-from mssmplus_app.models.method import Method
 from mssmplus_app.models.patches import DEFAULT_COUNTS
-from mssmplus_app.resources import Resources
-from mssmplus_app.study import costs
 from mssmplus_app.study.plan import Plan
+from mssmplus_app.work.resources import Cost, Resources, describe, free_disk_gb
 
 log = logging.getLogger(__name__)
 READING_S_PER_GB = 4
@@ -52,7 +51,7 @@ def _size(plan: Plan) -> costs.Size:
     return costs.Size(len(plan.people), plan.template.n_cortex, len(plan.available.maps), patches, sites)
 
 
-def _warn_of_slow_networks(fits: Sequence[Method], size: costs.Size, resources: Resources) -> None:
+def _warn_of_slow_networks(fits: Sequence[ModelSpec], size: costs.Size, resources: Resources) -> None:
     hours = dict.fromkeys((method.model for method in fits if method.is_network), 0.0)
     for method in (method for method in fits if method.is_network):
         hours[method.model] += costs.of_fit(method, size).seconds / resources.cpus / 3600

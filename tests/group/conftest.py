@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from mssmplus_app.cli import main
-from mssmplus_app.dataset.formats import read_vertex_values
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.features import NAMED_SETS
+from mssmplus_app.io.formats import read_vertex_values
 
 
 @dataclass
@@ -68,4 +68,4 @@ def make_lab(template, tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """For tests of numbers that run many times; the pages have tests of their own."""
-    monkeypatch.setattr("mssmplus_app.workflows.results.write_group_report", lambda *_: None)
+    monkeypatch.setattr("mssmplus_app.app.results.write_group_report", lambda *_: None)

@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from mssmplus_app.dataset.formats import read_vertex_values
-from mssmplus_app.dataset.scan import Scan
-from mssmplus_app.dataset.template import load_template
 from mssmplus_app.demo.feature_files import write_cohort, write_scan
 from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.features import FAMILIES
+from mssmplus_app.io.formats import read_vertex_values
+from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.template import load_template
 
 
 @pytest.fixture(scope="module")

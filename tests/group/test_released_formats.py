@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from mssmplus_app.dataset.derivatives import FORMAT_VERSION
-from mssmplus_app.dataset.model_card import MODEL_FORMAT_VERSION
+from mssmplus_app.io.derivatives import FORMAT_VERSION
+from mssmplus_app.models.card import MODEL_FORMAT_VERSION
 from mssmplus_app.models.saving import load_model, save_model
 
 SAMPLES = Path(__file__).parents[1] / "formats"

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mssmplus_app.dataset.derivatives import sidecar, sidecar_of
-from mssmplus_app.dataset.files import write_json
-from mssmplus_app.dataset.formats import read_maps, write_maps
-from mssmplus_app.errors import Exit
-from mssmplus_app.study import smoothed
+from mssmplus_app.io.derivatives import sidecar, sidecar_of
+from mssmplus_app.io.files import write_json
+from mssmplus_app.io.formats import read_maps, write_maps
+from mssmplus_app.maps import testing as smoothed
+from mssmplus_app.messages import Exit
 from mssmplus_app.surface.tiles import plain_tiles, smooth_tiles
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -37,7 +37,7 @@ def describe(lab, subject, **content):
 def test_the_same_seed_gives_the_same_tables_with_any_number_of_workers(lab, tmp_path, monkeypatch):
     options = "--features", "thickness+sulc", "--models", "sv-vit", "linear"
     first = lab.results(*options, name="a")
-    monkeypatch.setattr("mssmplus_app.study.experiment.WORTH_WORKERS_S", 0)
+    monkeypatch.setattr("mssmplus_app.models.fitting.WORTH_WORKERS_S", 0)
     second, third = (
         lab.results(*options, "-w", tmp_path, "--nprocs", 2, name="b"),
         lab.results(*options, "--seed", 1, name="c"),
@@ -50,15 +50,15 @@ def test_the_same_seed_gives_the_same_tables_with_any_number_of_workers(lab, tmp
 
 def test_a_second_analysis_reads_no_gifti_and_repeats_no_fit(lab, monkeypatch):
     first = lab.results(*QUICK).metrics()
-    monkeypatch.setattr("mssmplus_app.dataset.feature_maps.read_maps", None)
+    monkeypatch.setattr("mssmplus_app.io.feature_files.read_maps", None)
     assert len(lab.results(*QUICK, "--max-age", 85, name="younger").metrics()) == 1
-    monkeypatch.setattr("mssmplus_app.models.pipeline.Pipeline.fit", None)
+    monkeypatch.setattr("mssmplus_app.models.chain.Pipeline.fit", None)
     assert lab.results(*QUICK, name="again").metrics().equals(first)
 
 
 def test_a_run_that_failed_halfway_leaves_no_results_and_resumes(lab, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr("mssmplus_app.analyses.classify.save_model", lambda *_: open("/dev/full", "w").truncate(1))  # noqa: PTH123, SIM115
+        broken.setattr("mssmplus_app.models.cross_validation.save_model", lambda *_: open("/dev/full", "w").truncate(1))  # noqa: PTH123, SIM115
         assert lab.run(*QUICK) == Exit.CANNOT_WRITE
     assert not (lab.output / "group/ADvsCN").exists()
     for path in (next(lab.output.glob(f"work/{part}")) for part in ("fits/*/outcome.pt", "store/*/values.f32")):

@@ -10,11 +10,11 @@ from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
 from mssmplus_app.cli import main
-from mssmplus_app.dataset.derivatives import sidecar, sidecar_of
-from mssmplus_app.dataset.files import write_json
 from mssmplus_app.demo.dataset import write_dataset
 from mssmplus_app.demo.simulation import Scenario
-from mssmplus_app.errors import Exit
+from mssmplus_app.io.derivatives import sidecar, sidecar_of
+from mssmplus_app.io.files import write_json
+from mssmplus_app.messages import Exit
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from mssmplus_app.dataset.formats import read_maps
-from mssmplus_app.errors import InputError
-from mssmplus_app.jobs.dispatch import KILLED, run_jobs
-from mssmplus_app.jobs.job import Job, fingerprint
-from mssmplus_app.settings import Settings
+from mssmplus_app.app.plugins import KILLED, run_jobs
+from mssmplus_app.app.settings import Settings
+from mssmplus_app.io.formats import read_maps
+from mssmplus_app.messages import InputError
+from mssmplus_app.work.jobs import Job, fingerprint
 
 
 def writer(name, text):

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from mssmplus_app.dataset import formats
+from mssmplus_app.io import formats
 
 
 @pytest.fixture

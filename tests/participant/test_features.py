@@ -12,9 +12,9 @@ from nibabel import freesurfer
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mssmplus_app.cli import main
-from mssmplus_app.dataset import formats
-from mssmplus_app.dataset.derivatives import read_record
 from mssmplus_app.features import CONTRAST_MAPS
+from mssmplus_app.io import formats
+from mssmplus_app.io.derivatives import read_record
 from mssmplus_app.surface.resampling import jacobian
 
 ENDINGS = ("desc-gwc_morph", "thickness", "sulc", "curv", "desc-jacobian_morph", "desc-lgi_morph")

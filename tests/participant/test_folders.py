@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from nibabel import freesurfer
 
-from mssmplus_app.dataset.freesurfer import Reconstruction
+from mssmplus_app.io.freesurfer import Reconstruction
 
 CLINICA = "subjects/sub-01/ses-A/t1/freesurfer_cross_sectional/sub-01_ses-A"
 

@@ -14,8 +14,8 @@ from nibabel import freesurfer, gifti
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial.transform import Rotation
 
-from mssmplus_app.dataset import formats
-from mssmplus_app.errors import InputError
+from mssmplus_app.io import formats
+from mssmplus_app.messages import InputError
 
 READERS = {
     "lh.white": formats.read_surface,

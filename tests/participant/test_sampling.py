@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.ndimage import map_coordinates
 from scipy.spatial.transform import Rotation
 
-from mssmplus_app.dataset import formats
 from mssmplus_app.features import CONTRAST_MAPS
+from mssmplus_app.io import formats
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import Volume, sample_along_normals, sample_profiles, vertex_normals
 

@@ -7,9 +7,8 @@ from pkgutil import resolve_name
 
 from torch import nn
 
-from mssmplus_app.models.catalogue import NETWORKS
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipe import Recipe
+from mssmplus_app.models.recipes import NETWORKS, Recipe
 
 
 def build_network(name: str, patches: Patches, recipe: Recipe) -> nn.Module:

@@ -2,14 +2,14 @@
 
 import pandas as pd
 
-from mssmplus_app.phrases import count
+from mssmplus_app.messages import count
 from mssmplus_app.reports import plots
-from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table, Text
+from mssmplus_app.reports.elements import Elements, Finding, Headline, Table, Text
 from mssmplus_app.reports.results import Results, rows_of
 from mssmplus_app.reports.wording import NOTHING, estimate, method_title, numbers, series
 
 
-def saved_model(results: Results) -> Blocks:
+def saved_model(results: Results) -> Elements:
     if not (model := results.facts.get("model")):
         return
     yield Text(_describe(model))
@@ -39,7 +39,7 @@ def _describe(model: dict) -> str:
     return f"{text} Its probabilities assume that {population['CaseShare']:.0%} of people are {case}."
 
 
-def _findings(results: Results, population: dict) -> Blocks:
+def _findings(results: Results, population: dict) -> Elements:
     everyone = results.table("classification/predictions.tsv")["probability"]
     high, (case, control) = int((everyone >= 0.5).sum()), population["Groups"]
     yield Headline(f"{high:,} of {everyone.count():,}", f"with a probability of {case} of 0.5 or more")
@@ -57,7 +57,7 @@ def _findings(results: Results, population: dict) -> Blocks:
         )
 
 
-def probabilities(results: Results, folder: str) -> Blocks:
+def probabilities(results: Results, folder: str) -> Elements:
     table = results.table(file := f"{folder}/predictions.tsv")
     main = results.main_row(table)
     table = rows_of(table, main)

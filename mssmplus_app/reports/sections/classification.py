@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from mssmplus_app.dataset.model_card import SEEN
-from mssmplus_app.phrases import count
+from mssmplus_app.messages import count
+from mssmplus_app.models.card import SEEN
 from mssmplus_app.reports import plots
-from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table, Text
+from mssmplus_app.reports.elements import Elements, Finding, Headline, Table, Text
 from mssmplus_app.reports.results import Results, rows_of
 from mssmplus_app.reports.sections.applied import probabilities
 from mssmplus_app.reports.wording import (
@@ -25,7 +25,7 @@ DELTAS = {f"delta_{name}": f"Δ {title}" for name, title in RANKING.items()}
 DECISIONS = {"sensitivity": "Sensitivity", "specificity": "Specificity", "brier": "Brier score"}
 
 
-def scores(results: Results) -> Blocks:
+def scores(results: Results) -> Elements:
     metrics = results.table("classification/metrics.tsv")
     main, external = results.main_row(metrics), "model" in results.facts
     kind = "external" if external else "cross-validated"
@@ -45,7 +45,7 @@ def scores(results: Results) -> Blocks:
         )
 
 
-def holdout(results: Results) -> Blocks:
+def holdout(results: Results) -> Elements:
     who = "people with {} = {}".format(*results.settings["holdout"])
     yield Text(f"The {who} took no part in any fit. The saved models scored them once.")
     if results.has("holdout/metrics.tsv"):
@@ -74,7 +74,7 @@ def _verdict(results: Results, row: pd.Series, where: str) -> Finding:
     return Finding(f"{who} told {groups} better than chance ({area}).")
 
 
-def _comparisons(results: Results, main: pd.Series, metrics: pd.DataFrame) -> Blocks:
+def _comparisons(results: Results, main: pd.Series, metrics: pd.DataFrame) -> Elements:
     differences = results.table("classification/differences.tsv")
     for _, row in rows_of(differences, main).iterrows():
         gap, better = f"AUROC difference {estimate(row, 'delta_auroc', '+.3f')}", row["delta_auroc_low"] > 0
@@ -97,7 +97,7 @@ def _comparisons(results: Results, main: pd.Series, metrics: pd.DataFrame) -> Bl
             yield Finding(f"{set_title(main['features'])} {verdict} thickness alone: {gap}.", doubtful=not better)
 
 
-def _evaluation(results: Results, folder: str) -> Blocks:
+def _evaluation(results: Results, folder: str) -> Elements:
     every = results.table(file := f"{folder}/metrics.tsv")
     main, metrics = results.main_row(every), distinct(every)
     names = method_titles(metrics)
@@ -129,7 +129,7 @@ def distinct(table: pd.DataFrame, *keys: str) -> pd.DataFrame:
     return pd.concat([table[~blind], table[blind].drop_duplicates(["model", *keys])])
 
 
-def _curves(results: Results, folder: str, main: pd.Series) -> Blocks:
+def _curves(results: Results, folder: str, main: pd.Series) -> Elements:
     table = results.table(f"{folder}/predictions.tsv").dropna(subset=["label", "probability"])
     if "warnings" in table:
         table = table[~table["warnings"].fillna("").str.startswith(SEEN)]
@@ -144,7 +144,7 @@ def _curves(results: Results, folder: str, main: pd.Series) -> Blocks:
     )
 
 
-def _differences(results: Results, folder: str) -> Blocks:
+def _differences(results: Results, folder: str) -> Elements:
     table = results.table(file := f"{folder}/differences.tsv")
     if len(table := table[table["features"] == results.main_set]):
         cells = {"Model": method_titles(table), "Baseline": method_titles(table, "baseline_")}
@@ -156,7 +156,7 @@ def _differences(results: Results, folder: str) -> Blocks:
         yield Table("Paired differences", caption, pd.DataFrame(cells), [file], labels=2)
 
 
-def _subgroups(results: Results, folder: str, main: pd.Series) -> Blocks:
+def _subgroups(results: Results, folder: str, main: pd.Series) -> Elements:
     table = rows_of(results.table(file := f"{folder}/subgroups.tsv"), main)
     table = table[table["variable"].duplicated(keep=False)]  # one value alone repeats the whole cohort
     if len(table):

@@ -2,16 +2,16 @@
 
 import pandas as pd
 
-from mssmplus_app.dataset.files import write_table
+from mssmplus_app.io.files import write_table
 from mssmplus_app.reports import plots
-from mssmplus_app.reports.blocks import Blocks, Headline, Table
+from mssmplus_app.reports.elements import Elements, Headline, Table
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.wording import NOTHING, numbers, with_spread
 
 ROLES = {"analysis": "Analysed", "age_reference": "Age reference", "holdout": "Held out"}
 
 
-def cohort(results: Results) -> Blocks:
+def cohort(results: Results) -> Elements:
     analysed = results.people[results.people["role"] == "analysis"]
     groups = ", ".join(f"{size:,} {group}" for group, size in analysed.groupby("group").size().items())
     yield Headline(f"{len(analysed):,}", f"people analysed: {groups}")

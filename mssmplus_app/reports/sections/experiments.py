@@ -3,16 +3,16 @@
 import pandas as pd
 
 from mssmplus_app.features import FAMILIES
-from mssmplus_app.models.catalogue import MODELS
-from mssmplus_app.phrases import count
+from mssmplus_app.messages import count
+from mssmplus_app.models.recipes import MODELS
 from mssmplus_app.reports import plots
-from mssmplus_app.reports.blocks import Blocks, Finding, Table, Text
+from mssmplus_app.reports.elements import Elements, Finding, Table, Text
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.sections.classification import DELTAS, RANKING
 from mssmplus_app.reports.wording import estimates, method_title, numbers, prose, series, set_title
 
 
-def sweep(results: Results) -> Blocks:
+def sweep(results: Results) -> Elements:
     yield Text(
         "It was chosen as the best of many on these same people. Confirm it on others before you report its score.",
         lead="The winner's score is optimistic.",
@@ -40,7 +40,7 @@ def sweep(results: Results) -> Blocks:
         yield Table(f"Ranking: {title}", "With 95% intervals.", pd.DataFrame(cells), ["sweep/metrics.tsv"], labels=2)
 
 
-def ablation(results: Results) -> Blocks:
+def ablation(results: Results) -> Elements:
     table = results.table(file := "ablation/metrics.tsv").copy()
     table.loc[table.index[0], list(DELTAS)] = None  # the first family has nothing to differ from
     added, removed = (table[table["kind"] == kind] for kind in ("add", "remove"))

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pandas as pd
 
-from mssmplus_app.dataset.surface_maps import statistic_ending
-from mssmplus_app.reports.blocks import Blocks, Table, Text
+from mssmplus_app.io.surface_maps import statistic_ending
+from mssmplus_app.reports.brain_figures import Panel, Scale, draw_sheet
+from mssmplus_app.reports.elements import Elements, Table, Text
 from mssmplus_app.reports.results import Results, rows_of
-from mssmplus_app.reports.sheets import Panel, Scale, draw_sheet
 from mssmplus_app.reports.wording import VIEW_ORDER, method_title, numbers
 
 REGIONS = "explanations/regions.tsv"
@@ -18,7 +18,7 @@ PRIMED = (
 )
 
 
-def explanations(results: Results) -> Blocks:
+def explanations(results: Results) -> Elements:
     if results.main_row(results.table("classification/metrics.tsv"))["auroc_low"] <= 0.5:
         yield Text("The model did no better than chance, so these maps may show only noise.", style="warning")
     if panels := explanation_panels(results, "attribution"):

@@ -3,16 +3,16 @@
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.dataset.surface_maps import statistic_ending
 from mssmplus_app.features import FAMILIES, FeatureSet
-from mssmplus_app.phrases import count
-from mssmplus_app.reports.blocks import Blocks, Finding, Headline, Table
+from mssmplus_app.io.surface_maps import statistic_ending
+from mssmplus_app.messages import count
+from mssmplus_app.reports.brain_figures import Panel, Scale, draw_sheet
+from mssmplus_app.reports.elements import Elements, Finding, Headline, Table
 from mssmplus_app.reports.results import Results
-from mssmplus_app.reports.sheets import Panel, Scale, draw_sheet
 from mssmplus_app.reports.wording import SIDES, VIEW_ORDER, numbers, prose, series, set_title
 
 
-def differences(results: Results) -> Blocks:
+def differences(results: Results) -> Elements:
     summary, clusters = results.table("maps/summary.tsv"), results.table("maps/clusters.tsv")
     yield from _findings(results, summary.set_index("features"), clusters)
     panels = cluster_panels(results, summary.assign(folder="maps", title=summary["features"].map(set_title)))
@@ -55,7 +55,7 @@ def cluster_panels(results: Results, summary: pd.DataFrame) -> list[Panel]:
     return [Panel(title, values, scale) for title, values in maps.items()]
 
 
-def _findings(results: Results, summary: pd.DataFrame, clusters: pd.DataFrame) -> Blocks:
+def _findings(results: Results, summary: pd.DataFrame, clusters: pd.DataFrame) -> Elements:
     name, groups = results.main_set, f"{results.case} and {results.control}"
     own, share = clusters[clusters["features"] == name], summary.loc[name, "significant_share"]
     others = [
@@ -90,7 +90,7 @@ def _cluster_table(clusters: pd.DataFrame) -> Table:
     return Table("Significant clusters", caption, pd.DataFrame(cells), ["maps/clusters.tsv"], labels=2)
 
 
-def _effects(results: Results, name: str) -> Blocks:
+def _effects(results: Results, name: str) -> Elements:
     features = FeatureSet.parse(name).maps
     kinds = {"d": f"Cohen's d, {results.case} less {results.control}", "weight": "PLS weight"}
     columns = []
@@ -113,7 +113,7 @@ def _effects(results: Results, name: str) -> Blocks:
         )
 
 
-def supervertices(results: Results) -> Blocks:
+def supervertices(results: Results) -> Elements:
     facts = results.facts["supervertices"]
     if labels := results.surface_map(".", "seg-supervertex_dseg.label"):
         faces = [

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from mssmplus_app.dataset.files import write_text
 from mssmplus_app.features import FAMILIES, FeatureSet
-from mssmplus_app.models.catalogue import MODELS
+from mssmplus_app.io.files import write_text
 from mssmplus_app.models.evaluation import RESAMPLES
-from mssmplus_app.reports.blocks import Blocks, References, Text
+from mssmplus_app.models.recipes import MODELS
+from mssmplus_app.reports.elements import Elements, References, Text
 from mssmplus_app.reports.page import render
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.wording import prose, series, set_title
@@ -33,7 +33,7 @@ SOURCES = {
 CITATION = re.compile(rf"\[@({'|'.join(SOURCES)})\]")
 
 
-def methods(results: Results) -> Blocks:
+def methods(results: Results) -> Elements:
     text = render("methods.txt", results=results, **dict(_context(results)))
     cited = list(dict.fromkeys(CITATION.findall(text)))
     text = CITATION.sub(lambda match: f"[{cited.index(match[1]) + 1}]", text)

@@ -5,9 +5,9 @@ from urllib.parse import quote
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.dataset.files import write_table
-from mssmplus_app.phrases import count
-from mssmplus_app.reports.blocks import Blocks, Cell, Finding, Table, Text
+from mssmplus_app.io.files import write_table
+from mssmplus_app.messages import count
+from mssmplus_app.reports.elements import Cell, Elements, Finding, Table, Text
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.wording import NOTHING, numbers
 from mssmplus_app.surface.quality import CHECKS
@@ -17,7 +17,7 @@ LEAST_SCANS = 10
 LEAST_SPREAD = 0.005  # where nearly all scans share a value, as 0 invalid samples, a trifle is no outlier
 
 
-def quality(results: Results) -> Blocks:
+def quality(results: Results) -> Elements:
     table = results.table("quality.tsv")
     marks = find_outliers(table)
     outlying, states = marks.any(axis=1), table["quality"].value_counts()

@@ -3,15 +3,15 @@
 import pandas as pd
 
 from mssmplus_app.reports import plots
-from mssmplus_app.reports.blocks import Blocks, Finding, Table, Text
+from mssmplus_app.reports.brain_figures import draw_sheet
+from mssmplus_app.reports.elements import Elements, Finding, Table, Text
 from mssmplus_app.reports.results import Results, rows_of
 from mssmplus_app.reports.sections.classification import RANKING, distinct
 from mssmplus_app.reports.sections.maps import cluster_panels
-from mssmplus_app.reports.sheets import draw_sheet
 from mssmplus_app.reports.wording import estimates, method_title, method_titles, numbers, prose, set_title, with_spread
 
 
-def vendors(results: Results) -> Blocks:
+def vendors(results: Results) -> Elements:
     facts = results.facts["vendors"]
     yield Text(
         f"Each vendor's subset has {facts['subset_cases']:,} {results.case} and {facts['subset_controls']:,} "
@@ -21,7 +21,7 @@ def vendors(results: Results) -> Blocks:
         yield from part(results)
 
 
-def _maps(results: Results) -> Blocks:
+def _maps(results: Results) -> Elements:
     shares = results.table("vendors/shares.tsv").sort_values("vendor", kind="stable")
     shares = shares.assign(set=shares["features"].map(set_title), folder="vendors/" + shares["folder"])
     percents = 100 * shares.pivot_table("significant_share", "set", "vendor", sort=False)
@@ -37,7 +37,7 @@ def _maps(results: Results) -> Blocks:
     yield results.figure("vendors_shares", picture, "Extent by vendor", "The numbers are in vendors/shares.tsv.")
 
 
-def _within(results: Results) -> Blocks:
+def _within(results: Results) -> Elements:
     table = distinct(results.table(file := "vendors/metrics.tsv"), "vendor").sort_values("vendor", kind="stable")
     cells = {"Vendor": table["vendor"], "Model": method_titles(table)}
     cells |= {RANKING[name]: with_spread(table[name], table[f"{name}_sd"]) for name in ("auroc", "auprc")}
@@ -46,7 +46,7 @@ def _within(results: Results) -> Blocks:
     yield Table("Classification within each vendor", caption, pd.DataFrame(cells), [file], labels=2)
 
 
-def _means(results: Results) -> Blocks:
+def _means(results: Results) -> Elements:
     means, tests = results.table("vendors/means.tsv"), results.table("vendors/welch.tsv")
     overall = tests[tests["comparison"] == "all"].set_index("features")["p"]
     panels = {
@@ -71,7 +71,7 @@ def _means(results: Results) -> Blocks:
     yield Table("Welch's tests", caption, pd.DataFrame(cells), ["vendors/welch.tsv"], labels=2, folded=True)
 
 
-def _left_out(results: Results) -> Blocks:
+def _left_out(results: Results) -> Elements:
     table = results.table(file := "vendors/left_out_metrics.tsv")
     main = results.main_row(table)
     own = rows_of(table, main)
@@ -94,7 +94,7 @@ def _left_out(results: Results) -> Blocks:
     yield Table("Leaving one vendor out", caption, pd.DataFrame(cells), [file], labels=2)
 
 
-def _predictability(results: Results) -> Blocks:
+def _predictability(results: Results) -> Elements:
     table = results.table("vendors/predictability.tsv")
     if table.empty:
         return

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mssmplus_app.reports.blocks import Blocks, Viewer
 from mssmplus_app.reports.brain import GRAY, colour_table, css_gradient
+from mssmplus_app.reports.brain_figures import Panel
+from mssmplus_app.reports.elements import Elements, Viewer
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.sections.explanations import REGIONS, explanation_panels
 from mssmplus_app.reports.sections.maps import cluster_panels
-from mssmplus_app.reports.sheets import Panel
 from mssmplus_app.reports.wording import set_title
 from mssmplus_app.surface.icosphere import Icosphere
 
@@ -21,7 +21,7 @@ MOST_VERTICES = 40962  # a hemisphere: the page stays small, and an index fits i
 STEPS_PER_MM = 100
 
 
-def viewer(results: Results) -> Blocks:
+def viewer(results: Results) -> Elements:
     library = Path(str(distribution("nilearn").locate_file("nilearn/_assets/js/niivue.umd.js")))
     panels = _panels(results)
     if not (panels and library.is_file()):

@@ -1,0 +1,1 @@
+"""From a question to its effect maps, clusters and regional tables."""

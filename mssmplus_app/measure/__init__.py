@@ -1,0 +1,1 @@
+"""From one reconstruction to its maps, volumes and quality figures."""

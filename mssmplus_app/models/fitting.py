@@ -1,0 +1,197 @@
+"""Cross-validation as resumable jobs: one pass over the features for the folds, and a job for each fit."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from mssmplus_app.app.plugins import run_all
+from mssmplus_app.io.selection import TRAINING_ROLES
+from mssmplus_app.io.store import StoredFeatures
+from mssmplus_app.messages import progress
+from mssmplus_app.models import costs
+from mssmplus_app.models.chain import Chain, ModelSpec
+from mssmplus_app.models.devices import choose_device
+from mssmplus_app.models.evaluation import Evaluation, evaluate, group_means, prediction_table
+from mssmplus_app.models.folds import FitRules, FoldSums, Split, cross_validation, gather_folds
+from mssmplus_app.models.normalizer import Normalizer
+from mssmplus_app.models.patches import Patches
+from mssmplus_app.stats.streaming import spans
+from mssmplus_app.study.study import Study
+from mssmplus_app.work.jobs import Job, fingerprint, is_finished
+from mssmplus_app.work.resources import Resources
+from mssmplus_app.work.torch_jobs import load_result, save_result, use_given_threads
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """A ``Task``: one pass over the features for several folds. Each of ``folders`` is named by its fingerprint."""
+
+    features: StoredFeatures
+    people: pd.DataFrame
+    protocol: FitRules
+    patches: Patches
+    splits: Sequence[Split]
+    folders: Sequence[Path]
+
+    @property
+    def name(self) -> str:
+        return f"fold {', '.join(split.name for split in self.splits)}"
+
+    def is_done(self) -> bool:
+        return all(is_finished(folder, folder.name) for folder in self.folders)
+
+    def run(self) -> None:
+        use_given_threads()
+        cohort = self.features, self.features.feature_set, self.people
+        with progress(None, "Summing the folds", self.features.n_vertices) as bar:
+            folds = gather_folds(*cohort, self.splits, self.protocol, self.patches, bar.update)
+        for fold, folder in zip(folds, self.folders, strict=True):
+            Job(self.name, folder, folder.name, partial(self._save, fold)).run()
+
+    def _save(self, fold: FoldSums, folder: Path) -> None:
+        # Apart, so that a pipeline does not keep everyone's patch means in memory.
+        save_result(fold.normalizer, folder / "normalizer.pt")
+        save_result((vars(fold) | {"normalizer": None}, self.people, self.patches), folder / "fold.pt")
+
+
+def load_normalizer(folder: Path) -> Normalizer:
+    return load_result(folder / "normalizer.pt")
+
+
+@lru_cache(maxsize=1)
+def load_fold(folder: Path) -> tuple[FoldSums, pd.DataFrame, Patches]:
+    parts, people, patches = load_result(folder / "fold.pt")
+    return FoldSums(**parts | {"normalizer": load_normalizer(folder)}), people, patches
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """One fit's results on its test people. ``maps`` are (2, n_patches): the weighted means of controls and cases."""
+
+    logits: np.ndarray
+    maps: dict[str, np.ndarray]
+    history: list[dict[str, float]]
+    learned: dict[str, Any]
+
+
+def fit(fold_folder: Path, method: ModelSpec, features: StoredFeatures, device: str, folder: Path) -> None:
+    use_given_threads()
+    fold, people, patches = load_fold(fold_folder)
+    place = choose_device(device if method.is_network else "cpu")
+    pipeline, inputs, history = Chain.fit(method, fold, features, people, patches, place)
+    reading, means = pipeline.read(inputs), group_means(people.iloc[fold.split.test], fold.protocol)
+    learned = {"pls": pipeline.pls, "design": pipeline.design, "state": pipeline.classifier.cpu().state_dict()}
+    summaries = {name: means @ values for name, values in reading.explanations.items()}
+    save_result(FitResult(reading.logits, summaries, history, learned), folder / "outcome.pt")
+
+
+def load_outcome(folder: Path) -> FitResult:
+    return load_result(folder / "outcome.pt")
+
+
+WORTH_WORKERS_S = 8  # starting one takes about three seconds
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """People, their features and the splits that every method shares."""
+
+    study: Study
+    people: pd.DataFrame
+    features: StoredFeatures
+    splits: list[Split]
+    protocol: FitRules
+    patches: Patches
+
+    @classmethod
+    def of(cls, study: Study, rows: np.ndarray | None = None) -> "Experiment":
+        """Cross-validation of everyone analysed, or of ``rows`` alone with an age model of their own."""
+        rows = study.rows(*TRAINING_ROLES) if rows is None else rows
+        people, settings = study.people.iloc[rows].reset_index(drop=True), study.settings
+        analysed, reference = (np.flatnonzero(people["role"] == role) for role in ("analysis", "age_reference"))
+        splits = cross_validation(analysed, people["label"].to_numpy(), reference, settings.folds, settings.seed)
+        return cls(study, people, study.features.of_people(rows), splits, study.protocol, study.patches)
+
+    def gather(self) -> None:
+        """Prepare the folds that are not done yet, as many in one pass as the memory allows."""
+        settings, folders = self.study.settings, self._fold_folders
+        splits = [split for split in self.splits if not is_finished(folders[split.name], folders[split.name].name)]
+        at_once = costs.folds_at_once(self.size, len(splits), Resources.of(settings))
+        shared = self.features, self.people, self.protocol, self.patches
+        groups = [splits[some] for some in spans(len(splits), at_once)]
+        tasks = [Gathering(*shared, group, [folders[split.name] for split in group]) for group in groups]
+        run_all(tasks, settings, "Preparing folds", memory_gb=costs.of_folds(self.size, at_once).memory_gb, workers=1)
+
+    def run(self, methods: Iterable[ModelSpec], title: str) -> None:
+        """Do the folds and fits that are not done yet."""
+        self.gather()
+        each_cost = {method: costs.of_fit(method, self.size) for method in methods}
+        methods = sorted(each_cost, key=lambda method: -each_cost[method].seconds)
+        jobs = {self._fit_job(method, split): each_cost[method] for split in self.splits for method in methods}
+        if pending := {job: cost for job, cost in jobs.items() if not job.is_done()}:
+            settings, memory_gb = self.study.settings, max(cost.memory_gb for cost in pending.values())
+            on_gpu = choose_device(settings.device).type == "cuda" and any(each.is_network for each in methods)
+            alone = on_gpu or sum(cost.seconds for cost in pending.values()) < WORTH_WORKERS_S
+            run_all(
+                list(pending), settings, title, memory_gb=memory_gb, reserved_gb=costs.PARENT_GB, workers=int(alone)
+            )
+        self.study.facts["recipes"] |= {each.model: asdict(each.recipe) for each in methods if each.is_network}
+
+    @cached_property
+    def size(self) -> costs.Size:
+        sites = self.people[self.protocol.batch].nunique() if self.protocol.batch else 0
+        return costs.Size(len(self.people), *self.features.shape[:2], len(self.patches), sites)
+
+    @cached_property
+    def tested(self) -> pd.DataFrame:
+        """The test people, fold after fold: the order of every method's predictions."""
+        return pd.concat(
+            [self.people.iloc[split.test].assign(fold=split.name) for split in self.splits], ignore_index=True
+        )
+
+    def fold(self, split: Split) -> FoldSums:
+        return load_fold(self._fold_folders[split.name])[0]
+
+    def outcome(self, method: ModelSpec, split: Split) -> FitResult:
+        return load_outcome(self._fit_job(method, split).folder)
+
+    def pipeline(self, method: ModelSpec, split: Split) -> Chain:
+        learned = self.outcome(method, split).learned
+        classifier = method.classifier(learned["state"]["centre"].shape, self.patches)
+        classifier.load_state_dict(learned["state"])
+        normalizer = load_normalizer(self._fold_folders[split.name])
+        return Chain(method, self.patches, normalizer, learned["pls"], learned["design"], classifier)
+
+    def logits(self, method: ModelSpec) -> np.ndarray:
+        return np.concatenate([self.outcome(method, split).logits for split in self.splits])
+
+    def predictions(self, methods: Iterable[ModelSpec]) -> pd.DataFrame:
+        tables = [prediction_table(method, self.tested, expit(self.logits(method))) for method in methods]
+        return pd.concat(tables, ignore_index=True)
+
+    def evaluate(self, predictions: pd.DataFrame) -> Evaluation:
+        return evaluate(predictions, self.tested, self.protocol)
+
+    @cached_property
+    def _fold_folders(self) -> dict[str, Path]:
+        """By the split's name. Each is named by its fingerprint."""
+        columns = ["checksum", "label", "age", "sex", *self.protocol.covariates, self.protocol.batch or "label"]
+        geometry = self.patches.labels, self.patches.members, self.patches.regions
+        table = self.people[list(dict.fromkeys(columns))].to_json()
+        shared = fingerprint(table, self.features.feature_set, self.protocol, geometry)
+        return {split.name: self.study.settings.work / "folds" / fingerprint(shared, split) for split in self.splits}
+
+    def _fit_job(self, method: ModelSpec, split: Split) -> Job:
+        if method.model == "covariates":  # the same for every feature set
+            method = replace(method, feature_set=self.features.feature_set)
+        fold, settings = self._fold_folders[split.name], self.study.settings
+        digest = fingerprint(fold.name, method)
+        write = partial(fit, fold, method, self.features.of_set(method.feature_set), settings.device)
+        name = f"{method.model} on {method.feature_set.name}, fold {split.name}"
+        return Job(name, settings.work / "fits" / digest, digest, write)

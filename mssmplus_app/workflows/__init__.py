@@ -1,1 +1,0 @@
-"""What each analysis level does, from settings to finished files."""
