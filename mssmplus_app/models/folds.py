@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import methodcaller
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -63,6 +64,8 @@ class FitRules:
     age_degree: int = 1
     published: bool = False
     seed: int = 0
+    baseline: tuple[str, ...] = ()  # what a clinic already knows, beside the covariates
+    outcome: Literal["classes", "number"] = "classes"
 
     def design(self, people: pd.DataFrame, columns: tuple[str, ...] | None = None) -> Design:
         columns = self.covariates if columns is None else columns
