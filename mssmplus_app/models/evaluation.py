@@ -1,155 +1,322 @@
 """Tables of scores from a table of predictions.
 
-Predictions have the columns ``features``, ``model``, ``fold``, ``label`` and ``probability``, and the same people in
-the same order for every feature set and model. Scores are means over folds. Intervals come from resampling people
-within fold and group, with the same resamples for all, so differences are paired. Resamples cannot
-show an error that no one made, so a score's interval is widened to that of its formula, where that is wider.
+Predictions have the columns ``features``, ``model``, ``fold``, ``label``, and ``probability`` or ``prediction``. Every
+feature set and model has the same people in the same order, so differences are paired.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
 
 from mssmplus_app.io.files import write_table
 from mssmplus_app.io.store import StoredFeatures
-from mssmplus_app.messages import progress
+from mssmplus_app.messages import count, progress
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.ensemble import Ensemble, Scores
 from mssmplus_app.models.folds import FitRules
 from mssmplus_app.stats import metrics
-from mssmplus_app.stats.design import Overlap, effective_sizes, logistic_fit
+from mssmplus_app.stats.metrics import Estimate, Sample
 from mssmplus_app.stats.streaming import spans
 
+Key = tuple[str, str]  # a feature set and a model
+Metric = Callable[[Sample, np.ndarray], Estimate]
+Row = dict[str, Any]
+
 RESAMPLES = 1000
-METRICS: dict[str, metrics.Metric] = {
-    "auroc": metrics.auroc,
-    "auroc_balanced": metrics.auroc,
-    "auprc": metrics.auprc,
-    "sensitivity": metrics.sensitivity,
-    "specificity": metrics.specificity,
-    "brier": metrics.brier,
-}
-FIRST_METRICS = ["auroc", "auroc_low", "auroc_high", "auroc_sd", "auroc_balanced", "auprc", "auprc_sd"]
-SUBGROUP_SCORES = ["auroc", "auroc_low", "auroc_high", "mean_probability_cases", "mean_probability_controls"]
 RANKING = ("auroc", "auroc_balanced", "auprc")
-Key = tuple[str, str]
+WITHOUT_SCANS = ("covariates", "baseline")
+USUAL_SUBGROUPS = ("sex", "vendor", "age")
+AGE_BANDS = {"under 65": 0, "65 to 74": 65, "75 and over": 75}
+MOST_VALUES = 6  # a column with more different numbers is cut into thirds
+PEOPLE_AT_ONCE = 256
+
+
+class TwoClasses:
+    """How the probabilities of being a case are judged."""
+
+    column, chance, least = "probability", 0.5, 3
+    scores: ClassVar[dict[str, Metric]] = {
+        "auroc": metrics.plain_auroc,
+        "auroc_balanced": metrics.balanced_auroc,
+        "auprc": metrics.average_precision,
+        "sensitivity": metrics.sensitivity,
+        "specificity": metrics.specificity,
+        "brier": metrics.brier,
+    }
+    compared: Sequence[str] = ("auroc", "auroc_balanced", "auprc")
+    in_subgroups: Sequence[str] = ("auroc",)
+    first_columns: Sequence[str] = (
+        *("auroc", "auroc_low", "auroc_high", "auroc_sd"),
+        *("auroc_balanced", "auprc", "auprc_sd"),
+    )
+    title, far_below = "AUROC", 0.1
+    slope, balanced_size = staticmethod(metrics.logistic_slope), staticmethod(metrics.balanced_size)
+
+    def counts(self, labels: np.ndarray) -> Row:
+        return {"n_cases": int(labels.sum()), "n_controls": int((1 - labels).sum())}
+
+    def too_few(self, labels: np.ndarray) -> str | None:
+        """Why these people get no score of their own."""
+        cases, controls = self.counts(labels).values()
+        if min(cases, controls) >= self.least:
+            return None
+        found = f"{count(cases, 'case')} and {count(controls, 'control')}"
+        return f"Too small to score: {found}, where {self.least} of each are needed."
+
+    def level(self, labels: np.ndarray) -> Row:
+        return {"prevalence": labels.mean()}
+
+    def means(self, labels: np.ndarray, values: np.ndarray) -> Row:
+        groups = {"cases": values[labels == 1], "controls": values[labels == 0]}
+        return {f"mean_probability_{name}": own.mean() if len(own) else np.nan for name, own in groups.items()}
+
+    def contrast(self, sample: Sample) -> np.ndarray:
+        """Signed weights whose sum over a map compares the groups, with the covariates held equal."""
+        return sample.overlap * (2 * sample.labels - 1)
+
+
+class Number:
+    """How predicted numbers are judged."""
+
+    column, chance, least = "prediction", 0.0, 8
+    scores: ClassVar[dict[str, Metric]] = {
+        "r": metrics.correlation,
+        "r_balanced": metrics.partial_correlation,
+        "r2": metrics.r_squared,
+        "mae": metrics.mean_absolute_error,
+    }
+    compared: Sequence[str] = ("r", "r_balanced", "r2", "mae")
+    in_subgroups: Sequence[str] = ("r", "r2", "mae")
+    first_columns: Sequence[str] = ("r", "r_low", "r_high", "r_sd")
+    title, far_below = "r", 0.2
+    slope, balanced_size = staticmethod(metrics.linear_slope), staticmethod(metrics.partial_size)
+
+    def counts(self, labels: np.ndarray) -> Row:
+        return {}
+
+    def too_few(self, labels: np.ndarray) -> str | None:
+        if len(labels) < self.least:
+            return f"Too small to score: {count(len(labels), 'person', 'people')}, where {self.least} are needed."
+        return None if np.ptp(labels) else "Not scored: everyone here has the same outcome."
+
+    def level(self, labels: np.ndarray) -> Row:
+        return {"mean_label": labels.mean()}
+
+    def means(self, labels: np.ndarray, values: np.ndarray) -> Row:
+        return self.level(labels) | {"mean_prediction": values.mean()}
+
+    def contrast(self, sample: Sample) -> np.ndarray:
+        return sample.residuals(sample.labels)
+
+
+OUTCOMES: dict[str, TwoClasses | Number] = {"classes": TwoClasses(), "number": Number()}
 
 
 class Evaluation:
-    """``overlap`` are the people's weights for ``auroc_balanced``."""
+    """The scores of some predictions. Row i of ``people`` is the i-th person of each feature set and model.
 
-    def __init__(self, predictions: pd.DataFrame, overlap: np.ndarray, seed: int) -> None:
-        by_method = predictions.groupby(["features", "model"], sort=False)
-        self.probabilities = {key: rows["probability"].to_numpy() for key, rows in by_method}
-        people = by_method.get_group(next(iter(self.probabilities)))
-        self.labels, self.overlap, folds = people["label"].to_numpy(int), overlap, pd.factorize(people["fold"])[0]
-        counts = metrics.bootstrap_counts(2 * folds + self.labels, RESAMPLES, np.random.default_rng(seed))
-        self._folds = [(folds == fold, counts[:, folds == fold]) for fold in np.unique(folds)]
-        self._scores = cache(self._score)
-        controls, cases = np.bincount(self.labels, minlength=2)
-        self._variances = {
-            "auroc": metrics.auroc_variance(cases, controls),
-            "auroc_balanced": metrics.auroc_variance(*effective_sizes(overlap, self.labels)),
-            "auprc": metrics.share_variance(cases),
-            "sensitivity": metrics.share_variance(cases),
-            "specificity": metrics.share_variance(controls),
-        }
+    Several folds mean cross-validation, and one an external test. Of a person's several rows the first counts.
+    ``subgroups`` are columns of ``people``, and ``prevalence`` is the share of cases for the predictive values.
+    """
 
-    def table(self, names: Iterable[str] = METRICS) -> pd.DataFrame:
-        table = pd.DataFrame(self._row(key, names) for key in self.probabilities)
-        return table[list(dict.fromkeys(["features", "model", *FIRST_METRICS, *table]))]
+    def __init__(
+        self,
+        predictions: pd.DataFrame,
+        people: pd.DataFrame,
+        rules: FitRules,
+        subgroups: Sequence[str] = (),
+        prevalence: float | None = None,
+    ) -> None:
+        once = ~people["participant_id"].duplicated().to_numpy()
+        by_model = {key: rows[once] for key, rows in predictions.groupby(["features", "model"], sort=False)}
+        self.people, self.rules, self.outcome = people[once].reset_index(drop=True), rules, OUTCOMES[rules.outcome]
+        self.values = {key: rows[self.outcome.column].to_numpy(float) for key, rows in by_model.items()}
+        self.sample = _sample(self.people, next(iter(by_model.values()))["fold"].to_numpy(), rules)
+        self.labels = self.sample.labels
+        self._subgroups, self._prevalence, self.estimate = subgroups, prevalence, cache(self._estimate)
+
+    @property
+    def overlap(self) -> np.ndarray:
+        return self.sample.overlap + 1e-12
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """By the name of their file."""
+        pairs = [(key, other) for key in self.values for other in _rivals(key) if other in self.values]
+        return {"metrics": self.table(), "differences": self.differences(pairs), "subgroups": self.subgroups()}
+
+    def table(self, names: Iterable[str] | None = None) -> pd.DataFrame:
+        """A row for each feature set and model, with all scores or with the named ones."""
+        labels, outcome = self.labels, self.outcome
+        sizes = {"n": len(labels), **outcome.level(labels), "n_balanced": round(outcome.balanced_size(self.sample))}
+        rows = [
+            self._scores(key, names or outcome.scores) | sizes | {"warning": self.warning(key)} for key in self.values
+        ]
+        table = pd.DataFrame(rows)
+        return table[list(dict.fromkeys(["features", "model", *outcome.first_columns, *table]))]
 
     def differences(self, pairs: Iterable[tuple[Key, Key]]) -> pd.DataFrame:
         """The first of each pair less the second."""
-        rows = []
-        for key, baseline in pairs:
-            gaps = [(self._scores(key, name) - self._scores(baseline, name)).mean(0) for name in RANKING]
-            rows.append([*key, *baseline, *(value for gap in gaps for value in _with_interval(gap))])
-        deltas = [f"delta_{name}{end}" for name in RANKING for end in ("", "_low", "_high")]
+        names = self.outcome.compared
+        rows = [
+            [*key, *other, *(end for name in names for end in _ends(self.difference(key, other, name)))]
+            for key, other in pairs
+        ]
+        deltas = [column for name in names for column in _with_ends(f"delta_{name}")]
         return pd.DataFrame(rows, columns=["features", "model", "baseline_features", "baseline_model", *deltas])
 
-    def subgroups(self, groupings: pd.DataFrame) -> pd.DataFrame:
-        """Results for each value of each column, over all folds together. One row of ``groupings`` is one person."""
-        rows = []
-        for variable, values in groupings.items():
-            for value, members in values.groupby(values, observed=True).indices.items():
+    def difference(self, key: Key, other: Key, name: str) -> Estimate:
+        return self.estimate(key, name) - self.estimate(other, name)
+
+    def subgroups(self) -> pd.DataFrame:
+        """Scores within each value of the usual and the chosen columns, over all folds together."""
+        rows, outcome = [], self.outcome
+        for column in dict.fromkeys([*self.people.columns.intersection(USUAL_SUBGROUPS), *self._subgroups]):
+            for value, members in rows_by_value(self.people, column, self.rules).items():
                 labels = self.labels[members]
-                counts = metrics.bootstrap_counts(labels, RESAMPLES, np.random.default_rng(0))
-                for key, everyone in self.probabilities.items():
-                    own, sizes = everyone[members], np.bincount(labels, minlength=2)
-                    area = [np.nan] * 3
-                    if sizes.min() >= 3:
-                        area = _with_interval(metrics.auroc(labels, own, counts), metrics.auroc_variance(*sizes))
-                    means = [own[labels == label].mean() if sizes[label] else np.nan for label in (1, 0)]
-                    rows.append([*key, variable, value, sizes[1], sizes[0], *area, *means])
-        return pd.DataFrame(
-            rows, columns=["features", "model", "variable", "value", "n_cases", "n_controls", *SUBGROUP_SCORES]
-        )
+                sample, note = (
+                    Sample.pooled(labels, cross_validated=self.sample.cross_validated),
+                    outcome.too_few(labels),
+                )
+                who = {"variable": column, "value": value, **outcome.counts(labels)}
+                for (features, model), everyone in self.values.items():
+                    row, own = {"features": features, "model": model} | who, everyone[members]
+                    for name in outcome.in_subgroups:
+                        row |= columns_of(name, metrics.unknown(sample) if note else self._apply(name, sample, own))
+                    rows.append(row | outcome.means(labels, own) | {"n": len(labels), "note": note})
+        return pd.DataFrame(rows)
 
-    def _score(self, key: Key, name: str) -> np.ndarray:
-        """(n_folds, 1 + resamples): the observed score first."""
-        weights, own = self.overlap if name == "auroc_balanced" else np.ones(len(self.labels)), self.probabilities[key]
-        return np.array(
-            [METRICS[name](self.labels[rows], own[rows], each * weights[rows]) for rows, each in self._folds]
-        )
-
-    def _row(self, key: Key, names: Iterable[str]) -> dict[str, object]:
-        row: dict[str, object] = {"features": key[0], "model": key[1]}
-        for name in names:
-            scores = self._scores(key, name)
-            row |= zip(
-                (name, f"{name}_low", f"{name}_high"),
-                _with_interval(scores.mean(0), self._variances.get(name)),
-                strict=True,
+    def warning(self, key: Key) -> str | None:
+        """Whether a fit failed, as far as its predictions show. A sound network is never far below the linear model."""
+        if not np.isfinite(self.values[key]).all():
+            return "The fit failed: some of its predictions are not numbers."
+        _, plus, baseline = key[1].partition("+")
+        linear, name, outcome = (key[0], f"linear{plus}{baseline}"), self.outcome.compared[0], self.outcome
+        if key[1] in WITHOUT_SCANS or linear not in self.values:
+            return None
+        gap, theirs = self.difference(key, linear, name), self.estimate(linear, name)
+        if theirs.low > outcome.chance and -gap.value >= outcome.far_below / (2 if gap.high < 0 else 1):
+            return (
+                f"The fit probably failed: its {outcome.title} is {self.estimate(key, name).value:.2f}, where a linear "
+                f"model of the same features reaches {theirs.value:.2f}. Its score says little about these features."
             )
-            if name in ("auroc", "auprc"):
-                row[f"{name}_sd"] = scores[:, 0].std(ddof=1) if len(scores) > 1 else np.nan
-        (slope,), _ = logistic_fit(logit(self.probabilities[key].clip(1e-7, 1 - 1e-7))[:, None], self.labels)
-        return row | {"calibration_slope": slope, "n": len(self.labels), "prevalence": self.labels.mean()}
+        return None
+
+    def _estimate(self, key: Key, name: str) -> Estimate:
+        return self._apply(name, self.sample, self.values[key])
+
+    def _apply(self, name: str, sample: Sample, values: np.ndarray) -> Estimate:
+        return self.outcome.scores[name](sample, values) if np.isfinite(values).all() else metrics.unknown(sample)
+
+    def _scores(self, key: Key, names: Iterable[str]) -> Row:
+        row: Row = {"features": key[0], "model": key[1]}
+        for name in names:
+            row |= columns_of(name, estimate := self.estimate(key, name))
+            if f"{name}_sd" in self.outcome.first_columns:
+                row[f"{name}_sd"] = np.std(estimate.by_fold, ddof=1) if len(estimate.by_fold) > 1 else np.nan
+        if not np.isfinite(self.values[key]).all():
+            return row | {"calibration_slope": np.nan}
+        if self._prevalence is not None:
+            positive, negative = metrics.predictive_values(self.sample, self.values[key], self._prevalence)
+            row |= {"assumed_prevalence": self._prevalence} | columns_of("ppv", positive) | columns_of("npv", negative)
+        return row | {"calibration_slope": self.outcome.slope(self.labels, self.values[key])}
 
 
-def _with_interval(scores: np.ndarray, variance: Callable[[float], float] | None = None) -> list[float]:
-    """The observed score, which comes first, and the ends of its interval."""
-    ends = [*np.percentile(scores[1:], [2.5, 97.5]), *(metrics.score_interval(scores[0], variance) if variance else ())]
-    return [scores[0], min(ends), max(ends)]
+def columns_of(name: str, estimate: Estimate) -> Row:
+    return dict(zip(_with_ends(name), _ends(estimate), strict=True))
 
 
-PEOPLE_AT_ONCE = 256
-AGE_BANDS = {"under 65": 0, "65 to 74": 65, "75 and over": 75}
+def _with_ends(name: str) -> tuple[str, str, str]:
+    return name, f"{name}_low", f"{name}_high"
 
 
-def prediction_table(method: ModelSpec, people: pd.DataFrame, probabilities: np.ndarray) -> pd.DataFrame:
-    table = people[["participant_id", "session_id", "fold", "label"]].astype({"label": "Int64"})
+def _ends(estimate: Estimate) -> tuple[float, float, float]:
+    return estimate.value, estimate.low, estimate.high
+
+
+def _rivals(key: Key) -> list[Key]:
+    """What a model is compared with."""
+    features, model = key
+    if model in WITHOUT_SCANS:
+        rivals = [(features, "covariates")]
+    elif model.endswith("+baseline"):
+        rivals = [(features, "baseline"), (features, model.removesuffix("+baseline"))]
+    else:
+        rivals = [(features, "linear"), (features, "covariates"), (features, "baseline"), ("thickness", model)]
+    return [each for each in rivals if each != key]
+
+
+def _sample(people: pd.DataFrame, fold_of: np.ndarray, rules: FitRules) -> Sample:
+    """The covariates of a fold only score its people; nothing is trained with them."""
+    folds = [np.flatnonzero(fold_of == fold) for fold in pd.unique(fold_of)]
+    covariates = [rules.design(people.iloc[rows]).matrix(people.iloc[rows]) for rows in folds]
+    return Sample(people["label"].to_numpy(float), folds, covariates, cross_validated=len(folds) > 1)
+
+
+def rows_by_value(people: pd.DataFrame, column: str, rules: FitRules) -> dict[str, np.ndarray]:
+    """The rows with each value of a column. Numbers with many values come in bands, and missing values last."""
+    values = people[column]
+    if pd.api.types.is_numeric_dtype(values) and column not in rules.categories:
+        values = _bands(values.astype(float), by_age=column == "age")
+    rows = {str(value): members for value, members in values.groupby(values, observed=True).indices.items()}
+    if values.isna().any():
+        rows["unknown"] = np.union1d(rows.pop("unknown", []), np.flatnonzero(values.isna())).astype(int)
+    return rows
+
+
+def _bands(numbers: pd.Series, *, by_age: bool) -> pd.Series:
+    if by_age and numbers.median() >= 60:  # the usual bands of dementia studies would not divide a younger cohort
+        return pd.cut(numbers, [*AGE_BANDS.values(), np.inf], right=False, labels=list(AGE_BANDS))
+    if numbers.nunique() <= MOST_VALUES:
+        return numbers.astype("category").cat.rename_categories("{:.12g}".format)
+    # Edges are rounded first, so that a band's name says exactly who is in it.
+    digits = 1 - int(np.floor(np.log10(numbers.std())))
+    edges = np.unique(numbers.quantile([1 / 3, 2 / 3], interpolation="lower").round(digits))
+    lows, highs = ["", *(f"{edge:.12g} " for edge in edges)], [*(f"under {edge:.12g}" for edge in edges), "and over"]
+    names = [low + "to " * (0 < at < len(edges)) + high for at, (low, high) in enumerate(zip(lows, highs, strict=True))]
+    return pd.cut(numbers, [-np.inf, *edges, np.inf], right=False, labels=names)
+
+
+def can_evaluate(labels: pd.Series, outcome: str = "classes") -> bool:
+    """Whether an external test with these labels has scores: it needs both groups, or several different numbers."""
+    known = labels.dropna().to_numpy(float)
+    return len(np.unique(known)) == 2 if outcome == "classes" else not OUTCOMES[outcome].too_few(known)
+
+
+evaluate = Evaluation
+
+
+def prediction_table(
+    method: ModelSpec, people: pd.DataFrame, values: np.ndarray, outcome: str = "classes"
+) -> pd.DataFrame:
+    table = people[["participant_id", "session_id", "fold", "label"]]
+    table = table.astype({"label": "Int64" if outcome == "classes" else float})
     table.insert(0, "model", method.model)
     table.insert(0, "features", method.feature_set.name)
-    return table.assign(probability=probabilities)
-
-
-def evaluate(predictions: pd.DataFrame, people: pd.DataFrame, protocol: FitRules) -> Evaluation:
-    return Evaluation(predictions, _scoring_weights(people, protocol), protocol.seed)
+    return table.assign(**{OUTCOMES[outcome].column: values})
 
 
 def write_evaluation(
-    folder: Path, predictions: pd.DataFrame, evaluation: Evaluation | None, people: pd.DataFrame
+    folder: Path, predictions: pd.DataFrame, evaluation: Evaluation | None, people: object = None
 ) -> pd.DataFrame:
     """Write the predictions and, where they can be evaluated, their scores. Returns the table of metrics."""
-    write_table(folder / "predictions.tsv", predictions)
-    if evaluation is None:
-        return pd.DataFrame()
-    ages = pd.cut(people["age"], [*AGE_BANDS.values(), np.inf], right=False, labels=list(AGE_BANDS))
-    write_table(folder / "subgroups.tsv", evaluation.subgroups(people[["sex", "vendor"]].assign(age=ages)))
-    write_table(folder / "differences.tsv", evaluation.differences(_baseline_pairs(list(evaluation.probabilities))))
-    write_table(folder / "metrics.tsv", metrics := evaluation.table())
-    return metrics
+    tables = {"predictions": predictions} | (evaluation.tables() if evaluation else {})
+    for name, table in tables.items():
+        write_table(folder / f"{name}.tsv", table)
+    return tables.get("metrics", pd.DataFrame())
 
 
-def group_means(people: pd.DataFrame, protocol: FitRules) -> np.ndarray:
-    """(2, n_people): the weights of a mean over the controls and over the cases, with the covariates held equal."""
-    weights = _scoring_weights(people, protocol) * (people["label"].to_numpy() == [[0], [1]])
+def group_means(people: pd.DataFrame, rules: FitRules) -> np.ndarray:
+    """(2, n_people): the weights of a mean over the controls and over the cases, with the covariates held equal.
+
+    For a number, the two groups are the people below and above what their covariates predict.
+    """
+    sample, outcome = _sample(people, np.zeros(len(people)), rules), OUTCOMES[rules.outcome]
+    contrast = outcome.contrast(sample)
+    weights = np.maximum((contrast if contrast.any() else outcome.contrast(sample.unadjusted)) * [[-1], [1]], 0)
     return weights / np.maximum(weights.sum(1, keepdims=True), 1e-12)
 
 
@@ -159,19 +326,3 @@ def score_in_batches(
     for batch in progress(list(spans(len(people), PEOPLE_AT_ONCE)), "Scoring"):
         own = features.of_set(model.method.feature_set).of_people(np.arange(len(people))[batch])
         yield people.iloc[batch], model.score(own, people.iloc[batch], explain=False)
-
-
-def _baseline_pairs(keys: Sequence[tuple[str, str]]) -> list[tuple[tuple[str, str], tuple[str, str]]]:
-    """Each model against the baselines on the same features, and against itself on thickness alone."""
-    pairs = [
-        (key, baseline)
-        for key in keys
-        for baseline in ((key[0], "linear"), (key[0], "covariates"), ("thickness", key[1]))
-        if key[1] != "covariates"
-    ]
-    return [(key, baseline) for key, baseline in pairs if baseline != key and baseline in keys]
-
-
-def _scoring_weights(people: pd.DataFrame, protocol: FitRules) -> np.ndarray:
-    """Overlap weights from all of these people. They only score; nothing is trained with them."""
-    return Overlap.fit(people, protocol.design(people)).weights(people)
