@@ -3,12 +3,15 @@
 import base64
 import io
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 from PIL import Image
 
 from mssmplus_app import __version__
+from mssmplus_app.io.files import write_text
 
 
 def render(template_name: str, /, **context: Any) -> str:
@@ -32,10 +35,19 @@ def environment() -> jinja2.Environment:
     return pages
 
 
-def data_uri(picture: Image.Image | bytes, kind: str = "jpeg") -> str:
-    """A Pillow image, or the bytes of an image file."""
-    if isinstance(picture, Image.Image):
-        content = io.BytesIO()
-        picture.convert("RGB").save(content, kind, quality=85, subsampling=0)
-        picture = content.getvalue()
-    return f"data:image/{kind};base64,{base64.b64encode(picture).decode()}"
+def write_changed(path: Path, text: str) -> None:
+    """A run that changes nothing touches nothing."""
+    if not (path.is_file() and path.read_bytes() == text.encode()):
+        write_text(path, text)
+
+
+def jpeg(picture: Image.Image, quality: int = 85) -> bytes:
+    content = io.BytesIO()
+    picture.save(content, "jpeg", quality=quality)
+    return content.getvalue()
+
+
+def data_uri(content: Image.Image | bytes, media_type: str = "image/jpeg") -> Markup:
+    """A Pillow image, or the bytes of a file."""
+    encoded = base64.b64encode(jpeg(content) if isinstance(content, Image.Image) else content).decode()
+    return Markup(f"data:{media_type};base64,{encoded}")

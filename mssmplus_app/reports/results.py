@@ -72,7 +72,7 @@ class Results:
             picture.save(path, dpi=(PRINT_DPI, PRINT_DPI), compress_level=2)
             return Figure(title, caption, data_uri(picture.reduce(PAGE_SHRINK)), file, folded)
         picture.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        return Figure(title, caption, data_uri(path.read_bytes(), "svg+xml"), file, folded)
+        return Figure(title, caption, data_uri(path.read_bytes(), "image/svg+xml"), file, folded)
 
 
 def rows_of(table: pd.DataFrame, method: pd.Series) -> pd.DataFrame:

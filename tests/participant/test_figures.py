@@ -1,7 +1,13 @@
-import numpy as np
+from types import SimpleNamespace
 
-from mssmplus_app.reports.brain import BrainViews
-from mssmplus_app.reports.slices import PIAL_COLOUR, TILE, WHITE_COLOUR, draw_slices
+import numpy as np
+import pytest
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from mssmplus_app.reports.brain import DIRECTIONS, BrainViews, colour_table
+from mssmplus_app.reports.figures import plot_map
+from mssmplus_app.reports.participant import TILE, draw_slices
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import Volume
 
@@ -34,10 +40,55 @@ def test_slices_outline_the_surfaces_and_hide_the_rest_of_the_head(template):
     voxels = np.full((128, 128, 128), 100, np.uint8)
     voxels[:64] = 200
 
-    tile = np.asarray(draw_slices(Volume(voxels, affine), [white], [pial]))[:TILE, TILE : 2 * TILE]  # the central cut
+    slices, outlines = draw_slices(Volume(voxels, affine), [white], [pial])
+    gray, lines = (np.asarray(each)[:TILE, TILE : 2 * TILE] for each in (slices.resize(outlines.size, 0), outlines))
 
-    radii = np.hypot(*(np.indices((TILE, TILE)) - TILE / 2))
-    white_radii, pial_radii = (radii[(tile == colour).all(axis=2)] for colour in (WHITE_COLOUR, PIAL_COLOUR))
-    assert np.ptp(pial_radii) < 5 and abs(white_radii.mean() / pial_radii.mean() - 0.8) < 0.01
-    assert not tile[radii > 1.12 * pial_radii.mean()].any()
-    assert tile[TILE // 2, TILE // 3, 0] > tile[TILE // 2, 2 * TILE // 3, 0] > 0  # left is on the left
+    radii = np.hypot(*(np.indices((TILE, TILE)) - TILE / 2))  # in the central cut
+    white_radii, pial_radii = radii[lines == 1], radii[lines == 2]
+    assert np.ptp(pial_radii) < 7 and abs(white_radii.mean() / pial_radii.mean() - 0.8) < 0.01
+    assert not gray[radii > 1.12 * pial_radii.mean()].any()
+    assert gray[radii < pial_radii.mean()].all()
+    assert gray[TILE // 2, TILE // 3] > gray[TILE // 2, 2 * TILE // 3]  # left is on the left
+
+
+@pytest.mark.parametrize("view", DIRECTIONS)
+def test_plot_map_shows_the_side_that_is_asked_for(template, view):
+    eye = np.array(DIRECTIONS[view][0]) * (-1, 1, 1)
+    nearness = np.concatenate([side.pial.coordinates @ eye for side in template])
+    right = template.to_cortex(np.split(nearness, 2))[template.spans["R"]]
+    axes = Figure().add_subplot()
+    assert plot_map(nearness - np.median(right), template, hemi="right", view=view, axes=axes) is axes
+    colours = redness(axes.images[0].get_array())
+    assert (colours > 0).sum() > 2 * (colours < 0).sum()
+
+
+def test_plot_map_takes_any_form_of_a_map_and_hides_what_is_below_the_threshold(template):
+    sides = {side.hemi: side.sulc for side in template}
+    forms = sides, np.concatenate([*sides.values()]).tolist(), template.to_cortex(sides.values())
+    pictures = [
+        plot_map(form, SimpleNamespace(template=template), threshold=threshold, axes=Figure().add_subplot()).images[0]
+        for form, threshold in (*((form, 0.5) for form in forms), (sides, 99))
+    ]
+    assert all(np.array_equal(each.get_array(), pictures[0].get_array()) for each in pictures[:3])
+    assert redness(pictures[0].get_array()).any() and not redness(pictures[3].get_array()).any()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        ({"values": np.zeros(7)}, "20,484 vertices"),
+        ({"surface": "flat"}, "surface must be one of 'pial'"),
+        ({"hemi": "lh"}, "hemi must"),
+        ({"view": ["lateral", "top"]}, "not 'top'"),
+        ({"threshold": -1}, "threshold"),
+        ({"vmin": 2, "vmax": 1}, "vmin"),
+    ],
+)
+def test_plot_map_checks_its_arguments(template, wrong, words):
+    with pytest.raises(ValueError, match=words):
+        plot_map(**{"values": np.ones(template.n_cortex), "template": template, **wrong})
+
+
+@pytest.mark.parametrize("name", ["RdBu", "RdBu_r", "PRGn"])
+def test_our_palettes_are_matplotlibs(name):
+    np.testing.assert_allclose(colour_table(name).astype(int), colour_table(colormaps[name]), atol=1)

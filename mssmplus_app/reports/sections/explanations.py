@@ -1,12 +1,10 @@
 """What the models used."""
 
-from dataclasses import replace
-
 import pandas as pd
 
 from mssmplus_app.io.surface_maps import statistic_ending
-from mssmplus_app.reports.brain_figures import Panel, Scale, draw_sheet
 from mssmplus_app.reports.elements import Elements, Table, Text
+from mssmplus_app.reports.figures import Panel, Scale, draw_sheet
 from mssmplus_app.reports.results import Results, rows_of
 from mssmplus_app.reports.wording import VIEW_ORDER, method_title, numbers
 
@@ -49,9 +47,9 @@ def explanation_panels(results: Results, statistic: str) -> list[Panel]:
     if not maps:
         return []
     if statistic == "attribution":
-        scale = Scale.covering("Log odds", maps.values(), signed=True)
+        scale = Scale.covering("Log odds", maps.values(), "RdBu_r", ("lower", "higher"))
     else:
-        scale = replace(Scale.covering("Share of attention", maps.values()), cmap="Purples")
+        scale = Scale.covering("Share of attention", maps.values(), "Purples")
     return [Panel(title, values, scale) for title, values in maps.items()]
 
 

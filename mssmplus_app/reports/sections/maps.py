@@ -6,8 +6,8 @@ import pandas as pd
 from mssmplus_app.features import FAMILIES, FeatureSet
 from mssmplus_app.io.surface_maps import statistic_ending
 from mssmplus_app.messages import count
-from mssmplus_app.reports.brain_figures import Panel, Scale, draw_sheet
 from mssmplus_app.reports.elements import Elements, Finding, Headline, Table
+from mssmplus_app.reports.figures import HEAT, Panel, Scale, draw_sheet
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.wording import SIDES, VIEW_ORDER, numbers, prose, series, set_title
 
@@ -51,7 +51,7 @@ def cluster_panels(results: Results, summary: pd.DataFrame) -> list[Panel]:
         if r2 and corrected:
             extent = f"{row.significant_share:.1%} of cortex" if row.n_clusters else "no cluster"
             maps[f"{row.title}: {extent}"] = {hemi: np.where(corrected[hemi] > 0, r2[hemi], np.nan) for hemi in r2}
-    scale = Scale.covering("r²", maps.values())
+    scale = Scale.covering("r²", maps.values(), HEAT)
     return [Panel(title, values, scale) for title, values in maps.items()]
 
 
@@ -97,7 +97,7 @@ def _effects(results: Results, name: str) -> Elements:
     for statistic, label in kinds.items():
         endings = [statistic_ending(name, statistic, feature=each) for each in features]
         if maps := [values for ending in endings if (values := results.surface_map("maps", ending))]:
-            scale = Scale.covering(label, maps, signed=True)
+            scale = Scale.covering(label, maps, "RdBu_r", ("lower", "higher"))
             titles = [f"{FAMILIES[each].title if each in FAMILIES else each}: {statistic}" for each in features]
             columns.append([Panel(title, values, scale) for title, values in zip(titles, maps, strict=True)])
     if columns:

@@ -3,8 +3,8 @@
 import pandas as pd
 
 from mssmplus_app.reports import plots
-from mssmplus_app.reports.brain_figures import draw_sheet
 from mssmplus_app.reports.elements import Elements, Finding, Table, Text
+from mssmplus_app.reports.figures import draw_sheet
 from mssmplus_app.reports.results import Results, rows_of
 from mssmplus_app.reports.sections.classification import RANKING, distinct
 from mssmplus_app.reports.sections.maps import cluster_panels

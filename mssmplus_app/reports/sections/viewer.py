@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mssmplus_app.reports.brain import GRAY, colour_table, css_gradient
-from mssmplus_app.reports.brain_figures import Panel
 from mssmplus_app.reports.elements import Elements, Viewer
+from mssmplus_app.reports.figures import Panel
 from mssmplus_app.reports.results import Results
 from mssmplus_app.reports.sections.explanations import REGIONS, explanation_panels
 from mssmplus_app.reports.sections.maps import cluster_panels

@@ -1,5 +1,5 @@
 // A click on a heading sorts by that column, and the next one reverses the order. Missing values stay last.
-for (const heading of document.querySelectorAll(".scroll th")) {
+for (const heading of document.querySelectorAll("th:has(button)")) {
   heading.onclick = () => {
     const body = heading.closest("table").tBodies[0], sign = heading.ariaSort === "ascending" ? -1 : 1;
     for (const other of heading.parentNode.children) other.ariaSort = null;
@@ -14,4 +14,16 @@ for (const heading of document.querySelectorAll(".scroll th")) {
     body.append(...rows.map(each => each.row));
   };
 }
-addEventListener("beforeprint", () => document.querySelectorAll("details").forEach(each => { each.open = true; }));
+
+// Every printed sheet says what it is about and when it was printed, and nothing stays folded.
+const margins = document.head.appendChild(document.createElement("style"));
+function labelSheets() {
+  const box = (place, text) => `@${place} { content: "${CSS.escape(text)}"; font: 9pt sans-serif; }`;
+  const today = new Date().toLocaleDateString("sv");  // year, month, day
+  margins.textContent = `@page { ${box("top-left", document.title)} ${box("top-right", `Printed ${today}`)} }`;
+}
+labelSheets();
+addEventListener("beforeprint", () => {
+  labelSheets();
+  for (const each of document.querySelectorAll("details")) each.open = true;
+});
