@@ -149,7 +149,7 @@ def _slice(volume: Volume, corner: np.ndarray, side_mm: float, axis: int, level_
 
 def _inside(outline: np.ndarray) -> np.ndarray:
     """On the grid of the samples: what has the outline, or a rim around it, on all four sides."""
-    near = np.any([outline[offset::ZOOM, offset::ZOOM] for offset in range(ZOOM)], axis=0)
+    near = np.any([outline[x::ZOOM, y::ZOOM] for x, y in product(range(ZOOM), repeat=2)], axis=0)
     for axis in (0, 1):
         near = np.any([np.roll(near, shift, axis) for shift in range(-RIM, RIM + 1)], axis=0)
     passed = np.logical_or.accumulate
