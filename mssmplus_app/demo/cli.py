@@ -3,10 +3,26 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mssmplus_app.app.arguments import Parser, number
 from mssmplus_app.cli import as_command
+from mssmplus_app.demo import DISEASES
 from mssmplus_app.messages import Exit
+
+# Each is the field of that name of a Scenario.
+NUMBERS = (
+    ("--people", "N", number(int, 1, 10_000), 80, "how many people there are"),
+    ("--effect", "SIZE", number(float, 0, 10), 1.5, "the strength of the disease; 0 for none"),
+    ("--sites", "N", number(int, 1, 99), 3, "how many sites there are, each with one scanner"),
+    ("--mci-share", "SHARE", number(float, 0, 0.6), 0.0, "the share of people who have MCI; 0.4 have AD"),
+    ("--visits", "N", number(int, 1, 20), 1, "the most visits of one person, about a year apart"),
+    ("--yearly-change", "SHARE", number(float, 0, 2), 0.15, "how much AD grows in a year, as a share of --effect"),
+    ("--converters", "SHARE", number(float, 0, 1), 0.4, "the share of people with MCI who get AD within 3.5 years"),
+    ("--scanner-change", "SHARE", number(float, 0, 1), 0.0, "the share of people whose scanner changes between visits"),
+    ("--apoe-effect", "SHARE", number(float, 0, 10), 0.0, "how much stronger the disease is in carriers of APOE4"),
+    ("--seed", "N", number(int, 0, 2**32), 0, "which people are drawn"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,22 +35,20 @@ def build_parser() -> Parser:
         description="Write a synthetic BIDS dataset with a disease of known place and strength. Needs no FreeSurfer.",
     )
     parser.add_argument("folder", type=Path, metavar="DIR", help="a new or empty folder, or an earlier demo's")
-    for flag, kind, default, text in (
-        ("--people", number(int, 1, 10_000), 80, "how many people"),
-        ("--effect", number(float, 0, 10), 1.0, "strength of the disease; 0 for none"),
-        ("--seed", number(int, 0, 2**32), 0, "which people are drawn"),
-    ):
-        parser.add_argument(flag, type=kind, default=default, metavar="N", help=f"{text} (default {default})")
+    for flag, metavar, kind, default, text in NUMBERS:
+        parser.add_argument(flag, type=kind, default=default, metavar=metavar, help=f"{text} (default {default})")
+    parser.add_argument("--disease", choices=DISEASES, default="focal", help="the disease's pattern (default focal)")
     return parser
 
 
-def run(folder: Path, people: int, effect: float, seed: int) -> Exit:
+def run(folder: Path, **scenario: Any) -> Exit:
     # Imported here so that --help waits for no library.
     from mssmplus_app.demo.dataset import write_dataset
     from mssmplus_app.demo.simulation import Scenario
 
-    write_dataset(folder.absolute(), Scenario(people=people, effect=effect, seed=seed))
+    simulation = write_dataset(folder.absolute(), Scenario(**scenario))
     command = shlex.join(["mssmplus", str(folder), str(folder / "derivatives/mssmplus")])
-    print(f"Wrote {people} synthetic people to {folder}. Analyse them with:\n")
+    scans = f" with {len(simulation.scans):,} scans" if scenario["visits"] > 1 else ""
+    print(f"Wrote {len(simulation.people):,} synthetic people{scans} to {folder}. Analyse them with:\n")
     print(f"  {command} participant --space fsaverage5\n  {command} group")
     return Exit.OK
