@@ -43,7 +43,9 @@ def test_the_images_hold_the_simulated_contrast(demo, position):
         simulated.append(simulation.maps(person)["gwc"][simulation.template.spans[side.hemi]])
 
     # Partial volumes blur the samples nearest to each boundary, as in a real image.
-    assert_allclose(np.median(measured, axis=(0, 1)), np.median(simulated, axis=(0, 1)), atol=0.06)
+    found, expected = (np.median(maps, axis=(0, 1)) for maps in (measured, simulated))
+    assert_allclose(found[[3, 5]], expected[[3, 5]], atol=0.025)
+    assert_allclose(1 - found, 1 - expected, rtol=0.3)
     individual = [(maps - np.mean(maps, axis=0)).mean(axis=2).ravel() for maps in (measured, simulated)]
     assert np.corrcoef(individual)[0, 1] > 0.75
 
