@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Iterator
 
 from mssmplus_app.app import arguments
-from mssmplus_app.app.descriptor import STATUSES
+from mssmplus_app.app.arguments import STATUSES
 from mssmplus_app.demo import cli as demo
+from mssmplus_app.options import Number
 
 
 def page() -> Iterator[str]:
@@ -29,7 +30,7 @@ def spelling(action: argparse.Action) -> str:
 
 
 def meaning(action: argparse.Action) -> str:
-    bounds = f"; {action.type}" if isinstance(action.type, arguments.number) else ""
+    bounds = f"; {read}" if isinstance(read := arguments.reader_of(action), Number) else ""
     return f"{action.help}{bounds}".replace("<", "&lt;")
 
 

@@ -22,10 +22,6 @@ def run(settings: Settings) -> Exit:
         from mssmplus_app.app.participant import run_participant_level
 
         return run_participant_level(settings)
-    if settings.model:
-        from mssmplus_app.app.external import apply_model
-
-        return apply_model(settings)
     from mssmplus_app.app.group import run_group_level
 
     return run_group_level(settings)

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.io.bids import find_scans, t1w_metadata
 from mssmplus_app.io.scans import Scan, in_order, parse_id
 from mssmplus_app.io.selection import select
 from mssmplus_app.messages import Exit, InputError
+from mssmplus_app.options import Sources
 
 
 def add(root, *stems, ending="_T1w.nii.gz", content=""):
@@ -21,7 +21,7 @@ def add(root, *stems, ending="_T1w.nii.gz", content=""):
 
 
 def find(root, **options):
-    return find_scans(Settings(root, root / "out", "participant", **options))
+    return find_scans(Sources(bids_dir=root, output_dir=root / "out", **options))
 
 
 def stems(scans):
@@ -126,7 +126,10 @@ def test_session_that_only_some_have(tmp_path):
     expected = [Scan("01", "M012")], ["sub-02: no session M012"]
 
     assert find(tmp_path, session_label=("ses-M012",)) == expected
-    assert select(find(tmp_path)[0], Settings(tmp_path, tmp_path, "group", session_label=("M012",))) == expected
+    assert (
+        select(find(tmp_path)[0], Sources(bids_dir=tmp_path, output_dir=tmp_path / "out", session_label=("M012",)))
+        == expected
+    )
     with pytest.raises(InputError, match="Did you mean M012"):
         find(tmp_path, session_label=("M12",))
 

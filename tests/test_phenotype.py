@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.phenotype import describe
 from mssmplus_app.io.scans import parse_id
 from mssmplus_app.messages import InputError
+from mssmplus_app.options import Sources
 
 
 def write(root, name, content):
@@ -20,9 +20,15 @@ def write(root, name, content):
     return path
 
 
-def look(root, names, extra=(), **options):
+def look(root, names, extra=(), groups=("AD", "CN"), harmonize=None, **options):
     scans = [parse_id(name) for name in names.split()]
-    return describe(scans, Settings(root, root / "out", "group", **options), extra)
+    return describe(
+        scans,
+        Sources(bids_dir=root, output_dir=root / "out", **options),
+        extra,
+        categories=[harmonize],
+        diagnoses=groups,
+    )
 
 
 def values(described, column):

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from mssmplus_app import __version__
 from mssmplus_app.app.arguments import parse
-from mssmplus_app.app.plugins import run_jobs
+from mssmplus_app.app.plugins import ClusterWorkspace
 from mssmplus_app.app.settings import Settings
 from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.work.environment import isolate
@@ -59,7 +59,9 @@ def test_boutiques_makes_a_command_that_means_the_same(tmp_path):
     command = boutiques.execute("simulate", str(DESCRIPTOR), "-i", json.dumps(invocation)).shell_command
 
     options = {"participant_label": ("01", "02"), "groups": ("mild AD", "CN"), "fwhm": 7.5, "dry_run": True}
-    assert parse(shlex.split(command)[1:]) == Settings(folder, tmp_path / "out", "group", **options)
+    assert parse(shlex.split(command)[1:]) == Settings(
+        bids_dir=folder, output_dir=tmp_path / "out", level="group", **options
+    )
     described = json.loads(DESCRIPTOR.read_text())
     assert {"Help", "ToolVersion", "SessionLabel"} <= {each["id"] for each in described["inputs"]}
     assert {each["code"] for each in described["error-codes"]} == set(Exit) - {Exit.OK}
@@ -78,9 +80,9 @@ def note_threads(folder):
 
 
 def run_with_plugin(plugin, folder):
-    settings = Settings(folder, folder, "participant", use_plugin=folder / "plugin.yml")
-    settings.use_plugin.write_text(f"plugin: {plugin}")
-    return run_jobs([Job("job", folder / "job", "1", note_threads)], settings, "Test", memory_gb=1e6)
+    workspace = ClusterWorkspace(folder / "work", plugin_file=folder / "plugin.yml")
+    workspace.plugin_file.write_text(f"plugin: {plugin}")
+    return workspace.run([Job("job", folder / "job", "1", note_threads)], "Test", memory_gb=1e6)
 
 
 def test_a_plugins_job_keeps_to_its_own_allocation(tmp_path, monkeypatch):

@@ -11,19 +11,7 @@ import pandas as pd
 import mssmplus_app
 
 PACKAGE = Path(mssmplus_app.__file__).parent
-LAYERS = [
-    "demo",
-    "workflows",
-    "analyses",
-    "study",
-    "reports",
-    "models",
-    "jobs",
-    "cohort",
-    "dataset",
-    "stats",
-    "surface",
-]
+LAYERS = ["demo", "app", "reports", "models", "maps", "cohort", "measure", "work", "io", "stats", "surface"]
 FAMILY = '    "area": Family("Surface area", ("area",), "area", ("area",)),\n'
 MODEL = '    "tiny": Model("Tiny net", "tiny:tiny"),\n'
 NETWORK = """from torch import nn
@@ -51,7 +39,7 @@ def add_line(path, line, before):
 def test_a_family_a_network_and_a_section_each_take_one_line(tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / "mssmplus_app")
     add_line(package / "features.py", FAMILY, '    "lgi": ')
-    add_line(package / "models/catalogue.py", MODEL, '    "linear": ')
+    add_line(package / "models/recipes.py", MODEL, '    "linear": ')
     add_line(package / "reports/group.py", SECTION, '    ("Methods", ')
     (package / "models/networks/tiny.py").write_text(NETWORK)
     script = """

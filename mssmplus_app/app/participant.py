@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from mssmplus_app.app.plugins import run_jobs
 from mssmplus_app.app.reconall import RECON_ALL_COST, ReconAll
 from mssmplus_app.app.scan import Measurement
 from mssmplus_app.app.settings import Settings
@@ -16,10 +15,8 @@ from mssmplus_app.io.origin import Origin
 from mssmplus_app.io.scans import Scan, in_order
 from mssmplus_app.io.template import Template, find_template
 from mssmplus_app.messages import Exit, InputError, count, listing, progress
-from mssmplus_app.models.trained import match_model
 from mssmplus_app.reports.participant import write_report
 from mssmplus_app.work import resources as costs
-from mssmplus_app.work.resources import Resources
 
 log = logging.getLogger(__name__)
 SCANNER_KEYS = ("Manufacturer", "ManufacturersModelName", "MagneticFieldStrength")
@@ -33,7 +30,7 @@ def run_participant_level(settings: Settings) -> Exit:
             Exit.USAGE,
         )
     if settings.model:
-        settings = match_model(settings)
+        settings = settings.for_model()
     scans, skipped = find_scans(settings)
     for line in skipped:
         log.info("Skipped %s", line)
@@ -58,7 +55,11 @@ class ParticipantRun:
     """Each scan moves from ``to_reconstruct`` through ``to_measure`` to ``finished``, or drops out into ``failed``."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.origin, self.resources = settings, Origin.of(settings.bids_dir), Resources.of(settings)
+        self.settings, self.origin, self.resources = (
+            settings,
+            Origin.of(settings.bids_dir),
+            settings.workspace.resources,
+        )
         self.to_reconstruct: list[ReconAll] = []
         self.to_measure: list[Measurement] = []
         self.finished: list[Scan] = []
@@ -133,7 +134,7 @@ class ParticipantRun:
             count(len(tasks), "scan"),
             tasks[0].subjects_dir,
         )
-        causes = run_jobs(tasks, self.settings, "recon-all", memory_gb=RECON_ALL_COST.memory_gb)
+        causes = self.settings.workspace.run(tasks, "recon-all", memory_gb=RECON_ALL_COST.memory_gb)
         self._fail({task.scan: causes[task.name] for task in tasks if task.name in causes})
         self.to_measure += [self._measurement(t.scan, t.reconstruction) for t in tasks if t.name not in causes]
 
@@ -146,7 +147,7 @@ class ParticipantRun:
         pending = [each for each in measurements if not jobs[each.scan].is_done()]
         log.info("Measuring %s; %d done before.", count(len(pending), "scan"), len(jobs) - len(pending))
         memory_gb = max((each.cost.memory_gb for each in pending), default=0)
-        causes = run_jobs([jobs[each.scan] for each in pending], self.settings, "Measuring", memory_gb=memory_gb)
+        causes = self.settings.workspace.run([jobs[each.scan] for each in pending], "Measuring", memory_gb=memory_gb)
         self._fail({scan: causes[scan.name] for scan in jobs if scan.name in causes})
         finished = [scan for scan in jobs if scan.name not in causes]
         for subject in progress(list(dict.fromkeys(scan.subject for scan in finished)), "Writing reports"):

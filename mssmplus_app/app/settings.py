@@ -1,77 +1,106 @@
-"""What one run was asked to do: every option with its default."""
+"""What one run of the command was asked to do: the library's options, and those of the command alone."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.messages import Exit, InputError
+from mssmplus_app.options import (
+    DEFAULT_GROUPS,
+    DEFAULT_WITHIN_YEARS,
+    Choice,
+    Machine,
+    MapOptions,
+    ModelOptions,
+    QuestionOptions,
+    Sources,
+    existing_file,
+    existing_folder,
+    feature_set,
+    option,
+)
+
+if TYPE_CHECKING:
+    from mssmplus_app.work.workspace import Workspace
 
 ANALYSES = ("maps", "classify", "vendors", "sweep", "ablation")
-DEFAULT_MODELS = ("sv-vit", "linear", "covariates")
-DEFAULT_COVARIATES = ("age", "sex", "vendor")
+SIGNS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "=": "-", ",": "+"}
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The command line's options under their own names. ``None`` means that the data or the machine decide."""
+def folder_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]{0,99}", text):
+        raise ValueError(f"{text!r} is no folder name: use letters, digits and . _ + -")
+    return text
 
-    bids_dir: Path
-    output_dir: Path
+
+def _word(text: str | None) -> str:
+    """A group or a column as part of a folder's name."""
+    spelt = re.sub(r"[<>]=?|[=,]", lambda sign: SIGNS[sign[0]], text or "")
+    return re.sub(r"[^\w+-]", "", spelt)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Sources, Machine, QuestionOptions, MapOptions, ModelOptions):
+    """The command line's options under their own names."""
+
     level: str
-
-    participant_label: tuple[str, ...] = ()
-    session_label: tuple[str, ...] = ()
-    fs_subjects_dir: Path | None = None
-    space: str | None = None
-    phenotype: Path | None = None
-    column: dict[str, str] = field(default_factory=dict)
-    model: Path | None = None
+    model: Path | None = option(None, existing_folder)
     dry_run: bool = False
+    use_plugin: Path | None = option(None, existing_file)
 
-    nprocs: int | None = None
-    mem_gb: float | None = None
-    work_dir: Path | None = None
-    device: str = "auto"
-    use_plugin: Path | None = None
-
-    fs_license_file: Path | None = None
-    bids_filter_file: Path | None = None
-    sampling: str = "trilinear"
+    fs_license_file: Path | None = option(None, existing_file)
+    sampling: str = option("trilinear", Choice(("trilinear", "nearest")))
     compute_lgi: bool = False
 
-    name: str | None = None
-    analyses: tuple[str, ...] = ("maps", "classify")
-    features: tuple[FeatureSet, ...] = (FeatureSet.parse("mssmplus"), FeatureSet.parse("thickness"))
-    models: tuple[str, ...] | None = None
-    groups: tuple[str, str] = ("AD", "CN")
-    exclude: Path | None = None
-    min_age: float | None = None
-    max_age: float | None = None
-    holdout: tuple[str, str] | None = None
-    age_degree: int = 1
-    covariates: tuple[str, ...] | None = None
-    harmonize: str | None = None
+    name: str | None = option(None, folder_name)
+    analyses: tuple[str, ...] = option(("maps", "classify"), Choice(ANALYSES), many=True)
+    features: tuple[FeatureSet, ...] = option(("mssmplus", "thickness"), feature_set, many=True)
     adapt: bool = False
-    fwhm: float = 10.0
-    permutations: int = 10_000
-    cluster_p: float = 0.01
-    alpha: float = 0.05
-    supervertices: int | None = None
-    supervertex_method: str | None = None
-    folds: int = 4
-    seed: int = 0
-    config: Path | None = None
-    protocol: str = "nested"
+
+    def conflicts(self) -> dict[str, Any]:
+        return super().conflicts() | {"--adapt needs the --model to adapt.": self.adapt and not self.model}
 
     @property
     def work(self) -> Path:
         return self.work_dir or self.output_dir / "work"
 
-    @property
-    def published(self) -> bool:
-        return self.protocol == "published"
+    def for_model(self) -> "Settings":
+        """With the ``model``'s space, features and question, and with gyrification computed if it had it so."""
+        from mssmplus_app.models.trained import load_model
+
+        assert self.model
+        model = load_model(self.model)
+        space, made = model.saved["Template"]["Space"], model.saved["Card"]["FeatureSettings"]
+        if self.space not in (None, space):
+            raise InputError(f"{self.model} works on {space}, not {self.space}. Leave out --space.", Exit.USAGE)
+        sampling = (made.get("gwc") or {}).get("Sampling", self.sampling)
+        if self.level == "participant" and sampling != self.sampling:
+            raise InputError(f"{self.model} was trained with --sampling {sampling}. Use that too.", Exit.USAGE)
+        compute_lgi = self.compute_lgi or (made.get("lgi") or {}).get("Method") == "MSSM+"
+        return replace(
+            self, space=space, compute_lgi=compute_lgi, **model.with_own_question(self.keywords(QuestionOptions))
+        )
 
     @property
     def group_dir(self) -> Path:
-        case, control = (re.sub(r"[^\w+-]", "", group.replace(",", "+")) for group in self.groups)
-        return self.output_dir / "group" / (self.name or f"{case}vs{control}")
+        return self.output_dir / "group" / (self.name or self._name_of_question)
+
+    @property
+    def _name_of_question(self) -> str:
+        name = "vs".join(map(_word, self.groups or DEFAULT_GROUPS))
+        if self.outcome or self.trend:
+            name = "-".join(map(_word, self.trend or [self.outcome]))
+        elif self.converts:
+            name = "to".join(map(_word, self.converts)) + f"{self.within or DEFAULT_WITHIN_YEARS:g}y"
+        return (name + f"_by-{_word(self.interaction)}" * bool(self.interaction) + "_change" * self.change)[:200]
+
+    @cached_property
+    def workspace(self) -> "Workspace":
+        from mssmplus_app.app.plugins import ClusterWorkspace  # --help waits for no library
+        from mssmplus_app.work.workspace import Workspace
+
+        place = self.work, self.nprocs, self.mem_gb, self.device
+        return ClusterWorkspace(*place, plugin_file=self.use_plugin) if self.use_plugin else Workspace(*place)

@@ -9,13 +9,13 @@ from typing import Any
 
 import pandas as pd
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort import values
 from mssmplus_app.cohort.records import USUAL_COLUMNS, StudyTables
 from mssmplus_app.cohort.values import Cell
 from mssmplus_app.io.scans import Scan
 from mssmplus_app.io.tables import column_key
 from mssmplus_app.messages import Exit, InputError, listing
+from mssmplus_app.options import Sources
 
 STANDARD = tuple(USUAL_COLUMNS)
 RESERVED = ("participant_id", "session_id", "role", "reason", "scan", "label")
@@ -34,22 +34,27 @@ class Phenotypes:
 
 
 def describe(
-    scans: Sequence[Scan], settings: Settings, extra: Sequence[str] = (), *, categories: Collection[str] = ()
+    scans: Sequence[Scan],
+    sources: Sources,
+    extra: Sequence[str] = (),
+    *,
+    categories: Collection[str] = (),
+    diagnoses: Sequence[str] = (),
 ) -> Phenotypes:
     """Join the study's tables. No value is demanded; those of ``extra`` in ``categories`` stay text, digits too."""
-    return describe_from(open_records(settings, extra), scans, categories)
+    return describe_from(open_records(sources, extra, diagnoses), scans, categories)
 
 
-def open_records(settings: Settings, extra: Sequence[str]) -> StudyTables:
+def open_records(sources: Sources, extra: Sequence[str], diagnoses: Sequence[str] = ()) -> StudyTables:
     names = list(dict.fromkeys((*STANDARD, *extra)))
     for name in names:
         if name in RESERVED or (name.endswith("_source") and name.removesuffix("_source") in names):
             raise InputError(
                 f"cohort.tsv has its own column {name}. Give yours another name with --column NAME={name}.", Exit.USAGE
             )
-    if unknown := settings.column.keys() - {name.lower() for name in names}:
+    if unknown := sources.column.keys() - {name.lower() for name in names}:
         raise InputError(f"--column {listing(sorted(unknown))}=...: the name is none of {listing(names)}.", Exit.USAGE)
-    return StudyTables(settings, names)
+    return StudyTables(sources, names, diagnoses)
 
 
 def describe_from(
@@ -71,7 +76,7 @@ def describe_from(
     absent = [name for name in columns if not records.has_column(name)]
     found = _columns_found(records)
     for name in absent:
-        if column := records.settings.column.get(name.lower()):
+        if column := records.sources.column.get(name.lower()):
             raise InputError(f"--column {name}={column}: there is no column {column}. {found}", Exit.USAGE)
     notes += [f"No table has a column {name}." for name in absent if name not in STANDARD]
     notes += _notes_on_values(table.loc[[scan not in unused for scan in scans]])
@@ -85,8 +90,8 @@ def _read_column(
     """Each scan's value, as float or as object, and its source."""
     cells = {scan: _unless_faulty(partial(records.cells, scan, name), scan in unused) or [] for scan in scans}
     used = [cell for scan, found in cells.items() if scan not in unused for cell in found]
-    is_text = name != "age" and (as_text or name in STANDARD or _is_category(name, used, records.settings))
-    parse = _parser(name, is_text, used, records.settings)
+    is_text = name != "age" and (as_text or name in STANDARD or _is_category(name, used))
+    parse = _parser(name, is_text, used, records.diagnoses)
     read = [_unless_faulty(partial(_agreed_value, scan, cells[scan], parse), scan in unused) for scan in scans]
     sources = pd.Series([_source(name, cells[scan]) for scan in scans], dtype=object)
     return _in_one_spelling(read) if is_text else pd.Series(read, dtype=float), sources
@@ -101,8 +106,8 @@ def _unless_faulty(read: Callable[[], Any], forgiven: bool) -> Any:
         return None
 
 
-def _is_category(name: str, cells: Sequence[Cell], settings: Settings) -> bool:
-    if column_key(name) in ("site", column_key(settings.harmonize or "")) or any(cell.levels for cell in cells):
+def _is_category(name: str, cells: Sequence[Cell]) -> bool:
+    if column_key(name) == "site" or any(cell.levels for cell in cells):
         return True
     # A stray word among measurements must be reported: as categories they would be fitted without complaint.
     distinct = {cell.text for cell in cells}
@@ -110,9 +115,9 @@ def _is_category(name: str, cells: Sequence[Cell], settings: Settings) -> bool:
     return numbers < len(distinct) and numbers <= max(2, len(distinct) / 2)
 
 
-def _parser(name: str, is_text: bool, cells: Sequence[Cell], settings: Settings) -> Parser:
+def _parser(name: str, is_text: bool, cells: Sequence[Cell], diagnoses: Sequence[str]) -> Parser:
     standard: dict[str, Parser] = {
-        "diagnosis": partial(values.parse_diagnosis, groups=settings.groups),
+        "diagnosis": partial(values.parse_diagnosis, groups=diagnoses),
         "age": values.parse_age,
         "sex": values.parse_sex,
         "vendor": values.parse_vendor,
@@ -157,7 +162,7 @@ def _columns_found(records: StudyTables) -> str:
         name = table.path.name
         by_kind[name.rpartition("_")[2] if name.startswith("sub-") else name] |= table.columns
     found = [f"{kind} has: {listing(columns.values(), 40)}." for kind, columns in by_kind.items()]
-    return " ".join(found) or f"{records.settings.bids_dir} has no participants.tsv."
+    return " ".join(found) or f"{records.sources.bids_dir} has no participants.tsv."
 
 
 def _notes_on_values(table: pd.DataFrame) -> list[str]:

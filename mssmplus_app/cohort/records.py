@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.values import Cell
 from mssmplus_app.io.bids import list_scans, read_object, t1w_metadata, t1w_stem
 from mssmplus_app.io.derivatives import read_record
@@ -15,6 +14,7 @@ from mssmplus_app.io.scans import LEGAL_LABEL, Scan, natural, parse_id, visit_or
 from mssmplus_app.io.selection import require_same_spelling
 from mssmplus_app.io.tables import FILENAME, PERSON, SESSION, Row, Table, column_key, read_table
 from mssmplus_app.messages import listing
+from mssmplus_app.options import Sources
 
 USUAL_COLUMNS = {
     "diagnosis": ("diagnosis", "dx", "group", "research_group"),
@@ -29,15 +29,15 @@ FOLLOW_UP = re.compile(r"M(?!0+$)\d{2,3}")  # Clinica names a session by the mon
 class StudyTables:
     """A study's tables. Each is read once, and only if one of its people is asked about."""
 
-    def __init__(self, settings: Settings, names: Sequence[str]) -> None:
-        self.settings = settings
+    def __init__(self, sources: Sources, names: Sequence[str], diagnoses: Sequence[str] = ()) -> None:
+        self.sources, self.diagnoses = sources, diagnoses
         self.columns = {name: self._columns_of(name) for name in names}
         self._keep = {column for groups in self.columns.values() for group in groups for column in group}
         self._tables: dict[Path, Table | None] = {}
         self._sidecars: dict[Path, dict[str, Any]] = {}
         self._baselines: dict[str, tuple[Any, ...]] = {}
-        self.phenotype = self._read(settings.phenotype, PERSON) if settings.phenotype else None
-        self.participants = self._read(settings.bids_dir / "participants.tsv", PERSON)
+        self.phenotype = self._read(sources.phenotype[0], PERSON) if sources.phenotype else None
+        self.participants = self._read(sources.bids_dir / "participants.tsv", PERSON)
         self.ignored: set[str] = set()  # subjects whose values are not looked up
         self._people = {table: _by_person(table) for table in (self.phenotype, self.participants) if table}
 
@@ -55,7 +55,7 @@ class StudyTables:
 
     def check_identifiers(self, subjects: set[str]) -> list[str]:
         """Stop at a label that seems misspelt, and return notes on the rows that describe no one."""
-        known = subjects | {path.name[4:] for path in self.settings.bids_dir.glob("sub-*")}
+        known = subjects | {path.name[4:] for path in self.sources.bids_dir.glob("sub-*")}
         notes = []
         for table, people in self._people.items():
             lines = {Scan(subject): rows[0].line for subject, rows in people.items()}
@@ -93,7 +93,7 @@ class StudyTables:
         visits = [row for row in sessions.rows if _same_visit(_session(row), scan)] if sessions else []
         yield self._cells(sessions, visits, name, scan)
         yield self._cells(self.participants, _of_visit(participant, scan), name, scan)
-        if name == "vendor" and name not in self.settings.column:
+        if name == "vendor" and name not in self.sources.column:
             yield self._manufacturer(scan)
         # Where the visits have a column of their own for what changes, the person's value is the baseline's.
         changes = name in BASELINE_COLUMNS and sessions and _find_column(sessions, self.columns[name][0])
@@ -106,8 +106,8 @@ class StudyTables:
     def is_baseline(self, scan: Scan) -> bool:
         """Whether no folder or table knows an earlier visit; it does not depend on the scans that were selected."""
         if scan.subject not in self._baselines:
-            sessions = [visit.session for visit in list_scans(self.settings.bids_dir, [scan.subject])]
-            sessions += [visit.session for visit in list_scans(self.settings.output_dir, [scan.subject])]
+            sessions = [visit.session for visit in list_scans(self.sources.bids_dir, [scan.subject])]
+            sessions += [visit.session for visit in list_scans(self.sources.output_dir, [scan.subject])]
             sessions += [row.scan.session for people in self._people.values() for row in people.get(scan.subject, [])]
             sessions += [_session(row) for row in table.rows] if (table := self._sessions_table(scan)) else []
             self._baselines[scan.subject] = tuple(visit_order(session) for session in sessions if session)
@@ -118,7 +118,7 @@ class StudyTables:
 
     def _columns_of(self, name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The columns that may hold a value for any visit, and those for the baseline alone."""
-        if column := self.settings.column.get(name.lower()):
+        if column := self.sources.column.get(name.lower()):
             is_baseline = name in BASELINE_COLUMNS and column.lower().endswith(("_bl", "_sc"))
             return ((), (column,)) if is_baseline else ((column,), ())
         return USUAL_COLUMNS.get(name, (name,)), BASELINE_COLUMNS.get(name, ())
@@ -136,9 +136,9 @@ class StudyTables:
         return []
 
     def _manufacturer(self, scan: Scan) -> list[Cell]:
-        name = t1w_metadata(self.settings.bids_dir, scan).get("Manufacturer")
+        name = t1w_metadata(self.sources.bids_dir, scan).get("Manufacturer")
         if not name:  # a scan of another dataset brings it along with its features
-            sidecars = scan.anat_dir(self.settings.output_dir).glob("*_hemi-L_*.json")
+            sidecars = scan.anat_dir(self.sources.output_dir).glob("*_hemi-L_*.json")
             name = next((read_record(path).get("Manufacturer") for path in sidecars), None)
         text = " ".join(str(name or "").split())
         return [Cell(text, Path("T1w.json"), 0, "Manufacturer")] if text.lower() not in ("", "n/a") else []
@@ -146,14 +146,14 @@ class StudyTables:
     def _of_image(self, table: Table | None, scan: Scan) -> list[Row]:
         if not table:
             return []
-        stem = t1w_stem(self.settings.bids_dir, scan)
+        stem = t1w_stem(self.sources.bids_dir, scan)
         return [row for row in table.rows if Path(row.identifier).name.startswith(f"{stem}.")]
 
     def _sessions_table(self, scan: Scan) -> Table | None:
-        return self._read(self.settings.bids_dir / f"{scan.participant_id}/{scan.participant_id}_sessions.tsv", SESSION)
+        return self._read(self.sources.bids_dir / f"{scan.participant_id}/{scan.participant_id}_sessions.tsv", SESSION)
 
     def _scans_table(self, scan: Scan) -> Table | None:
-        return self._read(scan.anat_dir(self.settings.bids_dir).with_name(f"{scan.name}_scans.tsv"), FILENAME)
+        return self._read(scan.anat_dir(self.sources.bids_dir).with_name(f"{scan.name}_scans.tsv"), FILENAME)
 
     def _read(self, path: Path, identifiers: Sequence[str]) -> Table | None:
         if path not in self._tables:
@@ -163,7 +163,7 @@ class StudyTables:
     def _dictionary(self, table: Path) -> dict[str, Any]:
         """What a table's JSON sidecar says of each column, by key. Per-person tables inherit the dataset's."""
         if table not in self._sidecars:
-            inherited = self.settings.bids_dir / f"{table.stem.rpartition('_')[2]}.json"
+            inherited = self.sources.bids_dir / f"{table.stem.rpartition('_')[2]}.json"
             paths = [inherited] if table.name.startswith("sub-") else []
             found = [read_object(path) for path in (*paths, table.with_suffix(".json")) if os.path.lexists(path)]
             self._sidecars[table] = {column_key(name): about for each in found for name, about in each.items()}

@@ -1,30 +1,10 @@
-"""What a cohort can support: an age reference, enough people, and groups that overlap in their covariates."""
+"""What a question needs of its people: enough of them, and an outcome that the covariates do not give away."""
 
-from collections.abc import Callable, Collection, Sequence
-
-import numpy as np
 import pandas as pd
 
-from mssmplus_app.app.settings import Settings
-from mssmplus_app.messages import InputError
-
-CROSS_VALIDATED = {"classify", "sweep", "ablation"}
-REFERENCE_PER_STRATUM = 25
-
-
-def set_aside_age_reference(table: pd.DataFrame, settings: Settings) -> list[str]:
-    """The paper's independent controls for the age model, where the cohort can spare them."""
-    people = table[table["role"] == "analysis"]
-    if settings.age_degree == 0 or people["age"].isna().all():
-        return []
-    strata = [rows.index[rows["label"] == 0] for _, rows in people.groupby(["vendor", "sex"], dropna=False)]
-    size = REFERENCE_PER_STRATUM
-    if min(map(len, strata)) < size or 4 * size * len(strata) > sum(map(len, strata)):
-        return [f"The age model is fitted on training controls: {size} for each vendor and sex cannot be spared."]
-    rng = np.random.default_rng(settings.seed)
-    for controls in strata:
-        table.loc[rng.choice(controls, size, replace=False), "role"] = "age_reference"
-    return [f"The age model is fitted on {size * len(strata)} controls ({size} for each vendor and sex) set aside."]
+from mssmplus_app.cohort.conditions import counted
+from mssmplus_app.cohort.roles import Roles, as_levels
+from mssmplus_app.messages import Exit, InputError
 
 
 def least_group_size(folds: int) -> int:
@@ -32,49 +12,81 @@ def least_group_size(folds: int) -> int:
     return max(8, 2 * folds)
 
 
-def require_enough_people(
-    table: pd.DataFrame,
-    covariates: Sequence[str],
-    categories: Collection[str],
-    settings: Settings,
-    summary: Callable[[], str],
-) -> None:
-    people = table[table["role"] == "analysis"]
-    widths = {name: people[name].nunique() - 1 for name in categories} | {"age": max(1, settings.age_degree)}
-    columns = sum(max(0, widths.get(name, 1)) for name in covariates)
+def require_answerable(roles: Roles, folds: int | None) -> None:
+    """For maps or, with ``folds``, for cross-validation too."""
+    people = roles.table[roles.table["role"] == "analysis"].drop_duplicates("participant_id")
+    _require_enough_people(roles, people, folds)
+    if people["label"].nunique() < 2:
+        raise InputError(
+            f"Everyone analysed has the same {roles.outcome.name}, {people['label'].iloc[0]:g}, so there is nothing to "
+            "map or predict. Choose another outcome."
+        )
+    for name in filter(None, (*(roles.options.covariates or ()), roles.options.harmonize)):
+        _require_overlap(roles, people, name)
+    if roles.options.interaction:
+        _require_interaction(roles, people, roles.options.interaction)
+
+
+def _require_enough_people(roles: Roles, people: pd.DataFrame, folds: int | None) -> None:
+    options, groups = roles.options, roles.outcome.groups
+    widths = {name: as_levels(people[name]).nunique() - 1 for name in roles.categories if name in people}
+    widths["age"] = max(1, options.age_degree)
+    columns = sum(max(0, widths.get(name, 1)) for name in options.covariates or ()) + 2 * bool(options.interaction)
     each, total = 3, max(6, columns + 3)
     purpose, remedy = f"Maps with {columns} covariate columns need", "use fewer --covariates"
-    if CROSS_VALIDATED & set(settings.analyses) and (total <= 20 or len(people) >= total):
-        each, total = least_group_size(settings.folds), max(20, 4 * settings.folds)
-        purpose, remedy = f"Classification with {settings.folds} folds needs", "ask for --analyses maps alone"
-    cases, controls = ((people["label"] == label).sum() for label in (1, 0))
-    if min(cases, controls) < each or len(people) < total:
+    if folds and (total <= 20 or len(people) >= total):
+        each, total = least_group_size(folds), max(20, 4 * folds)
+        purpose = f"{'Classification' if groups else 'Prediction'} with {folds} folds needs"
+        remedy = "ask for --analyses maps alone"
+    found, needed, smallest = f"{len(people)}", f"{total}", each
+    if groups:
+        cases, controls = ((people["label"] == label).sum() for label in (1, 0))
+        found, needed = f"{cases} {groups[0]} and {controls} {groups[1]}", f"{each} in each group and {total} in all"
+        smallest = min(cases, controls)
+    if smallest < each or len(people) < total:
+        who = "people with two visits" if options.change else "people"
         raise InputError(
-            f"Too few people: {cases} {settings.groups[0]} and {controls} {settings.groups[1]}. {purpose} at least "
-            f"{each} in each group and {total} in all. Add people, or {remedy}.\n{summary()}"
+            f"Too few {who}: {found}. {purpose} at least {needed}. Add people, or {remedy}.\n{roles.summary()}"
         )
 
 
-def require_overlap(
-    table: pd.DataFrame, covariates: Sequence[str], categories: Collection[str], batch: str | None, settings: Settings
-) -> None:
-    """Stop at a column that tells the diagnosis: to hold it equal would remove the disease as well."""
-    people = table[table["role"] == "analysis"]
-    group = people["label"].map({1: settings.groups[0], 0: settings.groups[1]}).rename("group")
-    for name in filter(None, (*covariates, batch)):
-        column = people[name].rename(name if name != "group" else "value")
-        if name in categories:
-            overlap = group.groupby(column).nunique().max() > 1
-        else:
-            overlap = column.groupby(group).min().max() <= column.groupby(group).max().min()
-        if overlap:
-            continue
-        is_discrete = name in categories or column.nunique() <= 10
-        shown = pd.crosstab(column, group) if is_discrete else column.groupby(group).agg(["count", "min", "max"])
-        others = " ".join(other for other in covariates if other != name) or "none"
+def _require_overlap(roles: Roles, people: pd.DataFrame, name: str) -> None:
+    """Stop at a column that tells the outcome: to hold it equal would remove the effect as well."""
+    groups, covariates = roles.outcome.groups, roles.options.covariates or ()
+    outcome = (people["label"].map({1: groups[0], 0: groups[1]}) if groups else people["label"]).rename("group")
+    column = people[name].rename(name if name != "group" else "value")
+    if name in roles.categories:
+        column = as_levels(column)
+        overlap = outcome.groupby(column).nunique().max() > 1
+    elif groups:
+        overlap = column.groupby(outcome).min().max() <= column.groupby(outcome).max().min()
+    else:
+        overlap = abs(column.corr(outcome)) < 1 - 1e-9
+    if overlap:
+        return
+    is_discrete = name in roles.categories or column.nunique() <= 10
+    shown = pd.crosstab(column, outcome) if is_discrete else column.groupby(outcome).agg(["count", "min", "max"])
+    others = " ".join(other for other in covariates if other != name) or "none"
+    tells = "the two groups apart" if groups else f"the {roles.outcome.name}"
+    raise InputError(
+        f"{name} alone tells {tells}, so its effect cannot be told from the disease's:\n"
+        f"{shown.to_string(max_rows=20, max_cols=10)}\nAdd people so that the groups overlap in it, or go on "
+        f"{f'with --covariates {others}' if name in covariates else 'without --harmonize'} and accept that the "
+        "results mix the two."
+    )
+
+
+def _require_interaction(roles: Roles, people: pd.DataFrame, name: str) -> None:
+    column, groups = people[name], roles.outcome.groups
+    if column.nunique() < 2 or (name in roles.categories and column.nunique() > 2):
         raise InputError(
-            f"{name} alone tells the two groups apart, so its effect cannot be told from the disease's:\n"
-            f"{shown.to_string(max_rows=20)}\nAdd people so that the groups overlap in it, or go on "
-            f"{f'with --covariates {others}' if name in covariates else 'without --harmonize'} and accept that the "
-            "results mix the two."
+            f"--interaction needs a number that varies, or two categories, and {name} has: {counted(column)}. Choose "
+            "another column, or two of its values with --where.",
+            Exit.USAGE,
+        )
+    if groups and (column.groupby(people["label"]).nunique() < 2).any():
+        shown = pd.crosstab(column, people["label"].map({1: groups[0], 0: groups[1]}).rename("group"))
+        raise InputError(
+            f"--interaction {name} needs {name} to vary within both groups:\n{shown.to_string(max_rows=20)}\nAdd "
+            "people, or choose another column."
         )

@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from mssmplus_app.app.plugins import run_all
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.features import FAMILIES, FeatureSet
 from mssmplus_app.io.derivatives import read_record
 from mssmplus_app.io.feature_files import ScanFiles, announce, read_family
@@ -21,6 +19,7 @@ from mssmplus_app.io.template import Template
 from mssmplus_app.messages import InputError
 from mssmplus_app.work.jobs import Job, fingerprint, is_finished
 from mssmplus_app.work.resources import GB
+from mssmplus_app.work.workspace import Workspace
 
 PAGE_WIDTHS = {"fsaverage": 32, "fsaverage6": 128, "fsaverage5": 256}
 WORTH_WORKERS_GB = 0.5
@@ -41,55 +40,56 @@ class Slot:
 class Store:
     """Scans are known by the fingerprints of their files, so nothing stale is reused and any subset is found."""
 
-    def __init__(self, settings: Settings, template: Template, feature_set: FeatureSet) -> None:
-        self.settings, self.template, self.feature_set = settings, template, feature_set
-        self._folder = settings.work / "store"
+    def __init__(self, workspace: Workspace, template: Template) -> None:
+        self.workspace, self.template = workspace, template
+        self._folder = workspace.folder / "store"
         self._keys: dict[tuple[str, str], str] = {}
         self._slots: dict[str, Slot] = {}
         self._read_pages()
 
-    def pending_gb(self, files: Sequence[ScanFiles]) -> float:
-        maps = sum(
-            len(FAMILIES[family].maps) * len(self._absent(files, family)) for family in self.feature_set.families
-        )
+    def pending_gb(self, files: Sequence[ScanFiles], feature_set: FeatureSet) -> float:
+        maps = sum(len(FAMILIES[family].maps) * len(self._absent(files, family)) for family in feature_set.families)
         return 4 * maps * self.template.n_cortex / GB
 
-    def load(self, files: Sequence[ScanFiles]) -> None:
+    def load(self, files: Sequence[ScanFiles], feature_set: FeatureSet) -> None:
         jobs, width = [], PAGE_WIDTHS[self.template.space]
-        for family in self.feature_set.families:
+        for family in feature_set.families:
             absent = self._absent(files, family)
             for first in range(0, len(absent), width):
                 paths = {self._key(each, family): each.paths[family] for each in absent[first : first + width]}
                 digest, write = fingerprint(list(paths)), partial(_write, paths, family, self.template)
                 jobs.append(Job(f"{family} of {absent[first].scan.name}", self._folder / digest, digest, write))
         page_gb = 4 * 8 * min(width, len(files)) * self.template.n_cortex / GB
-        workers = 0 if self.pending_gb(files) > WORTH_WORKERS_GB else 1
-        run_all(jobs, self.settings, "Reading features", memory_gb=0.3 + page_gb, reserved_gb=0.6, workers=workers)
+        workers = 0 if self.pending_gb(files, feature_set) > WORTH_WORKERS_GB else 1
+        self.workspace.run_all(jobs, "Reading features", memory_gb=0.3 + page_gb, reserved_gb=0.6, workers=workers)
         self._read_pages()
 
-    def features(self, files: Sequence[ScanFiles]) -> StoredFeatures:
+    def features(self, files: Sequence[ScanFiles], feature_set: FeatureSet) -> StoredFeatures:
         pages = []
-        for family in self.feature_set.families:
+        for family in feature_set.families:
             by_page = defaultdict(list)
             for row, each in enumerate(files):
                 slot = self.slot(each, family)
                 by_page[slot.folder / "values.f32", slot.width].append((slot.column, row))
             pages += [Page(path, family, width, *np.array(places).T) for (path, width), places in by_page.items()]
-        return StoredFeatures(tuple(pages), self.feature_set, self.template.n_cortex, len(files))
+        return StoredFeatures(tuple(pages), feature_set, self.template.n_cortex, len(files))
 
-    def missing(self, files: Sequence[ScanFiles]) -> dict[str, list[Sequence[int]]]:
-        """By family and scan, the cortex vertices that had no value of their own."""
-        return {family: [self.slot(each, family).missing for each in files] for family in self.feature_set.families}
+    def missing(self, files: Sequence[ScanFiles], feature_set: FeatureSet) -> dict[str, np.ndarray]:
+        """By family, the cortex vertices at which one of these scans had no value of its own."""
+        masks = {family: np.zeros(self.template.n_cortex, bool) for family in feature_set.families}
+        for family, mask in masks.items():
+            mask[[vertex for each in files for vertex in self.slot(each, family).missing]] = True
+        return masks
 
     def slot(self, files: ScanFiles, family: str) -> Slot:
         return self._slots[self._key(files, family)]
 
-    def fault(self, files: ScanFiles) -> str | None:
-        return next(filter(None, (self.slot(files, family).fault for family in self.feature_set.families)), None)
+    def fault(self, files: ScanFiles, feature_set: FeatureSet) -> str | None:
+        return next(filter(None, (self.slot(files, family).fault for family in feature_set.families)), None)
 
-    def checksum(self, files: ScanFiles) -> str:
+    def checksum(self, files: ScanFiles, feature_set: FeatureSet) -> str:
         """Of each family's values, so it is the same for one scan under two labels."""
-        return "-".join(self.slot(files, family).checksum for family in self.feature_set.families)
+        return "-".join(self.slot(files, family).checksum for family in feature_set.families)
 
     def _key(self, files: ScanFiles, family: str) -> str:
         if (key := (files.scan.name, family)) not in self._keys:

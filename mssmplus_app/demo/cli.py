@@ -5,23 +5,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from mssmplus_app.app.arguments import Parser, number
+from mssmplus_app.app.arguments import Parser
 from mssmplus_app.cli import as_command
 from mssmplus_app.demo import DISEASES
 from mssmplus_app.messages import Exit
+from mssmplus_app.options import Number
 
 # Each is the field of that name of a Scenario.
 NUMBERS = (
-    ("--people", "N", number(int, 1, 10_000), 80, "how many people there are"),
-    ("--effect", "SIZE", number(float, 0, 10), 1.5, "the strength of the disease; 0 for none"),
-    ("--sites", "N", number(int, 1, 99), 3, "how many sites there are, each with one scanner"),
-    ("--mci-share", "SHARE", number(float, 0, 0.6), 0.0, "the share of people who have MCI; 0.4 have AD"),
-    ("--visits", "N", number(int, 1, 20), 1, "the most visits of one person, about a year apart"),
-    ("--yearly-change", "SHARE", number(float, 0, 2), 0.15, "how much AD grows in a year, as a share of --effect"),
-    ("--converters", "SHARE", number(float, 0, 1), 0.4, "the share of people with MCI who get AD within 3.5 years"),
-    ("--scanner-change", "SHARE", number(float, 0, 1), 0.0, "the share of people whose scanner changes between visits"),
-    ("--apoe-effect", "SHARE", number(float, 0, 10), 0.0, "how much stronger the disease is in carriers of APOE4"),
-    ("--seed", "N", number(int, 0, 2**32), 0, "which people are drawn"),
+    ("--people", "N", Number(int, 1, 10_000), 80, "how many people there are"),
+    ("--effect", "SIZE", Number(float, 0, 10), 1.5, "the strength of the disease; 0 for none"),
+    ("--sites", "N", Number(int, 1, 99), 3, "how many sites there are, each with one scanner"),
+    ("--mci-share", "SHARE", Number(float, 0, 0.6), 0.0, "the share of people who have MCI; 0.4 have AD"),
+    ("--visits", "N", Number(int, 1, 20), 1, "the most visits of one person, about a year apart"),
+    ("--yearly-change", "SHARE", Number(float, 0, 2), 0.15, "how much AD grows in a year, as a share of --effect"),
+    ("--converters", "SHARE", Number(float, 0, 1), 0.4, "the share of people with MCI who get AD within 3.5 years"),
+    ("--scanner-change", "SHARE", Number(float, 0, 1), 0.0, "the share of people whose scanner changes between visits"),
+    ("--apoe-effect", "SHARE", Number(float, 0, 10), 0.0, "how much stronger the disease is in carriers of APOE4"),
+    ("--seed", "N", Number(int, 0, 2**32), 0, "which people are drawn"),
 )
 
 

@@ -9,11 +9,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.io.files import read_json
 from mssmplus_app.io.scans import LEGAL_LABEL, Scan, in_order, natural
 from mssmplus_app.io.selection import requested_subjects, require_labels, select
 from mssmplus_app.messages import Exit, InputError, listing
+from mssmplus_app.options import Sources
 
 log = logging.getLogger(__name__)
 T1W_IMAGE = ("_T1w.nii", "_T1w.nii.gz")
@@ -21,18 +21,18 @@ USUAL_ACQUISITIONS = ("", "standard", "mprage")
 MAX_JSON_BYTES = 20 * 2**20
 
 
-def find_scans(settings: Settings) -> tuple[list[Scan], list[str]]:
+def find_scans(sources: Sources) -> tuple[list[Scan], list[str]]:
     """The selected scans with their chosen T1w images, and a line for each one that is skipped."""
-    root = settings.bids_dir
-    subjects = _subjects(settings)
-    candidates = _index(root, subjects, settings.bids_filter_file)
-    visits, skipped = select(list_scans(root, subjects), settings, str(root))
+    root = sources.bids_dir
+    subjects = _subjects(sources)
+    candidates = _index(root, subjects, sources.bids_filter_file)
+    visits, skipped = select(list_scans(root, subjects), sources, str(root))
     scans = []
     for visit in visits:
         if images := candidates.get(visit.anat_dir(root)):
             scans.append(Scan(visit.subject, visit.session, choose_images(images)))
         else:
-            cause = f"matches {settings.bids_filter_file}" if visit.images else f"named {visit.name}[_...]_T1w.nii[.gz]"
+            cause = f"matches {sources.bids_filter_file}" if visit.images else f"named {visit.name}[_...]_T1w.nii[.gz]"
             skipped.append(f"{visit.name}: no readable T1w image {cause}")
     if not scans:
         raise InputError(f"There is no T1w image to process in {root}. {listing(skipped, 3)}.", Exit.EMPTY_SELECTION)
@@ -99,15 +99,15 @@ def _inherited(bids_dir: Path, anat: Path, entities: dict[str, str]) -> list[Pat
     return found
 
 
-def _subjects(settings: Settings) -> list[str]:
-    root = settings.bids_dir
+def _subjects(sources: Sources) -> list[str]:
+    root = sources.bids_dir
     found = _folder_labels(root, "sub-")
     if not found:
         raise InputError(
             f"{root} has no sub-* folder. BIDS_DIR is the folder that holds sub-01, sub-02 and so on.",
             Exit.INVALID_DATASET,
         )
-    wanted = requested_subjects(settings)
+    wanted = requested_subjects(sources)
     require_labels("--participant-label", wanted, set(found), str(root))
     subjects = sorted(wanted) or found
     for subject in subjects:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.io.bids import list_scans
 from mssmplus_app.io.scans import Scan
+from mssmplus_app.options import Sources
 
 HEMISPHERES = {"L": "lh", "R": "rh"}
 VOLUME = "orig.mgz"
@@ -112,25 +112,25 @@ def _has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
 
-def own_subjects_dir(settings: Settings) -> Path:
+def own_subjects_dir(sources: Sources) -> Path:
     """The only subjects folder that is ever written to."""
-    return settings.output_dir / "sourcedata" / "freesurfer"
+    return sources.output_dir / "sourcedata" / "freesurfer"
 
 
-def subjects_dirs(settings: Settings) -> list[Path]:
+def subjects_dirs(sources: Sources) -> list[Path]:
     """The existing folders in which reconstructions and templates are looked for, in order."""
-    if given := settings.fs_subjects_dir:
+    if given := sources.fs_subjects_dir:
         places = [given, given / "sourcedata" / "freesurfer"]
     else:
-        places = [place for pattern in USUAL_PLACES for place in sorted(settings.bids_dir.glob(pattern))]
-    return [place for place in dict.fromkeys([*places, own_subjects_dir(settings)]) if place.is_dir()]
+        places = [place for pattern in USUAL_PLACES for place in sorted(sources.bids_dir.glob(pattern))]
+    return [place for place in dict.fromkeys([*places, own_subjects_dir(sources)]) if place.is_dir()]
 
 
 class Reconstructions:
     """Finds the reconstruction of each scan in the ``subjects_dirs``."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.bids_dir, self.places = settings.bids_dir, subjects_dirs(settings)
+    def __init__(self, sources: Sources) -> None:
+        self.bids_dir, self.places = sources.bids_dir, subjects_dirs(sources)
         self._bases = {
             place / name.rpartition(".long.")[2]
             for place in self.places

@@ -6,20 +6,20 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.io.scans import LEGAL_LABEL, Scan, in_order, loose, natural, parse_id
 from mssmplus_app.io.tables import PERSON, Table, find_header, read_lines, read_table
 from mssmplus_app.messages import Exit, InputError, listing
+from mssmplus_app.options import Sources
 
 ROLES = ("analysis", "age_reference", "holdout", "excluded")
 TRAINING_ROLES = ROLES[:2]
 MAX_LIST_CHARACTERS = 1_000_000
 
 
-def select(scans: Sequence[Scan], settings: Settings, place: str = "") -> tuple[list[Scan], list[str]]:
+def select(scans: Sequence[Scan], sources: Sources, place: str = "") -> tuple[list[Scan], list[str]]:
     """The scans that the label options ask for, in order, and a line for each person who lacks those sessions."""
-    place = place or f"the feature files of {settings.output_dir}"
-    subjects, sessions = requested_subjects(settings), requested_sessions(settings)
+    place = place or f"the feature files of {sources.output_dir}"
+    subjects, sessions = requested_subjects(sources), requested_sessions(sources)
     require_labels("--participant-label", subjects, {scan.subject for scan in scans}, place)
     scans = in_order(scan for scan in scans if not subjects or scan.subject in subjects)
     chosen = [scan for scan in scans if not sessions or scan.session in sessions]
@@ -32,10 +32,10 @@ def select(scans: Sequence[Scan], settings: Settings, place: str = "") -> tuple[
     return chosen, lines + [f"ses-{session}: no one has this session" for session in unmatched]
 
 
-def requested_subjects(settings: Settings) -> set[str]:
+def requested_subjects(sources: Sources) -> set[str]:
     """``--participant-label`` without prefixes, with a file replaced by the labels in it."""
     labels = set()
-    for word in settings.participant_label:
+    for word in sources.participant_label:
         if not os.path.isfile(word):  # noqa: PTH113, since Path.is_file raises on a very long word
             labels.add(word.removeprefix("sub-"))
         elif listed := read_people(Path(word)):
@@ -45,8 +45,8 @@ def requested_subjects(settings: Settings) -> set[str]:
     return labels
 
 
-def requested_sessions(settings: Settings) -> set[str]:
-    return {label.removeprefix("ses-") for label in settings.session_label}
+def requested_sessions(sources: Sources) -> set[str]:
+    return {label.removeprefix("ses-") for label in sources.session_label}
 
 
 def require_labels(flag: str, wanted: set[str], found: set[str], place: str) -> None:

@@ -1,38 +1,95 @@
-"""The results of a permutation test, as GIFTI files and a table of clusters."""
+"""Where the cortex depends on an outcome: the maps, their clusters, and the files that hold them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.features import FeatureSet
+from mssmplus_app.cohort.cohort import Cohort
+from mssmplus_app.cohort.question import Question, as_question
+from mssmplus_app.features import FeatureSet, union
 from mssmplus_app.io.files import write_table
 from mssmplus_app.io.surface_maps import statistic_ending, write_cortex_maps
 from mssmplus_app.io.template import Template
+from mssmplus_app.maps.testing import EffectTest, MapLoad
+from mssmplus_app.options import MapOptions, QuestionOptions, split_options
 from mssmplus_app.stats.permutation import GroupMap
-from mssmplus_app.study.study import Study
+from mssmplus_app.work.resources import Cost
 
 CLUSTER_COLUMNS = ["features", "hemi", "p_corrected", "area_mm2", "n_vertices", "peak_vertex", "peak_region"]
 PEAK_COLUMNS = ["peak_r2", "peak_x", "peak_y", "peak_z"]
 SUMMARY_COLUMNS = ["features", "n_clusters", "significant_share", "fdr_share", "n_masked_vertices"]
 
 
-def write_group_maps(folder: Path, results: Mapping[str, GroupMap], study: Study) -> pd.DataFrame:
-    """Returns a summary of each feature set."""
-    template, alpha, clusters, summary = study.template, study.settings.alpha, [], []
-    areas = template.to_cortex(side.areas_mm2 for side in template)
-    for name, result in results.items():
-        for statistic, feature, values in _statistics(result, FeatureSet.parse(name), alpha):
-            ending = statistic_ending(name, statistic, feature=feature)
-            title = ending.removeprefix(f"desc-{name}_").removesuffix("_statmap.shape")
-            write_cortex_maps(folder, template, ending, {f"{name} {title}": values})
-        found, tested_mm2 = _clusters(name, result, template, alpha), max(areas[result.tested].sum(), 1e-9)
-        shares = [areas[p <= alpha].sum() / tested_mm2 for p in (result.p_corrected, result.p_fdr)]
-        summary.append([name, len(found), *shares, int((~result.tested).sum())])
-        clusters += found
-    write_table(folder / "clusters.tsv", pd.DataFrame(clusters, columns=CLUSTER_COLUMNS + PEAK_COLUMNS))
-    return pd.DataFrame(summary, columns=SUMMARY_COLUMNS)
+def map_effect(source: Cohort | Question, **options: Any) -> "Effect":
+    """Map where the cortex depends on an outcome, with a permutation test that is corrected over all vertices."""
+    own, asked = split_options(options, MapOptions, QuestionOptions)
+    how, question = MapOptions(**own), as_question(source, asked)
+    question.require()
+    question = question.read().for_maps
+    question.require()  # damaged scans may have left too few
+    test = EffectTest.of(question, how)
+    facts = {
+        "people": len(test.rows),
+        "covariates": test.covariate_names,
+        "permuted_within": test.strata_names,
+        "balanced_families": test.balanced,
+    }
+    return Effect(question, how, test.results(), {"maps": facts})
+
+
+def mapping_costs(question: Question, options: MapOptions) -> list[Cost]:
+    """What ``map_effect`` will take, before anything is read."""
+    size = len(question.people), question.cohort.template.n_cortex, len(union(question.feature_sets).maps)
+    load = MapLoad(*size, len(question.feature_sets), question.options.published, options)
+    return [load.cost(load.threads(question.cohort.workspace.resources))]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Effect:
+    """The maps of each feature set, with their tables."""
+
+    question: Question
+    options: MapOptions
+    results: Mapping[str, GroupMap]
+    facts: dict[str, Any]
+    warnings: Sequence[str] = ()
+
+    @property
+    def template(self) -> Template:
+        return self.question.cohort.template
+
+    @cached_property
+    def clusters(self) -> pd.DataFrame:
+        """As ``clusters.tsv``."""
+        found = (_clusters(name, result, self.template, self.options.alpha) for name, result in self.results.items())
+        return pd.DataFrame([row for rows in found for row in rows], columns=CLUSTER_COLUMNS + PEAK_COLUMNS)
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """As ``summary.tsv``."""
+        areas, rows = self.template.to_cortex(side.areas_mm2 for side in self.template), []
+        for name, result in self.results.items():
+            tested_mm2 = max(areas[result.tested].sum(), 1e-9)
+            shares = [areas[p <= self.options.alpha].sum() / tested_mm2 for p in (result.p_corrected, result.p_fdr)]
+            rows.append([name, int((self.clusters["features"] == name).sum()), *shares, int((~result.tested).sum())])
+        return pd.DataFrame(rows, columns=SUMMARY_COLUMNS)
+
+    def save(self, folder: str | PathLike, subfolder: str = "maps") -> None:
+        """Write ``maps/`` into a folder, as the command does."""
+        folder = Path(folder, subfolder)
+        for name, result in self.results.items():
+            for statistic, feature, values in _statistics(result, FeatureSet.parse(name), self.options.alpha):
+                ending = statistic_ending(name, statistic, feature=feature)
+                title = ending.removeprefix(f"desc-{name}_").removesuffix("_statmap.shape")
+                write_cortex_maps(folder, self.template, ending, {f"{name} {title}": values})
+        write_table(folder / "clusters.tsv", self.clusters)
+        write_table(folder / "summary.tsv", self.summary)
 
 
 def _statistics(result: GroupMap, feature_set: FeatureSet, alpha: float) -> Iterator[tuple[str, str, np.ndarray]]:

@@ -1,5 +1,6 @@
 """One permutation test of all feature sets, as a job."""
 
+import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,37 +9,42 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.app.plugins import run_all
-from mssmplus_app.app.settings import Settings
-from mssmplus_app.features import FAMILIES, union
+from mssmplus_app.cohort.question import Question
+from mssmplus_app.features import FAMILIES, FeatureSet, union
 from mssmplus_app.io.store import Page, StoredFeatures
 from mssmplus_app.io.template import Hemisphere, Template
 from mssmplus_app.messages import InputError, progress
-from mssmplus_app.models import costs
-from mssmplus_app.models.devices import choose_device
+from mssmplus_app.options import MapOptions, QuestionOptions
 from mssmplus_app.stats.design import age_design
 from mssmplus_app.stats.permutation import GroupMap, PermutationTest, Surface
 from mssmplus_app.stats.pls import PublishedScores
 from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import own_threads
-from mssmplus_app.study.study import Study
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
-from mssmplus_app.surface.tiles import compress, plain_tiles, smooth_tiles
+from mssmplus_app.surface.tiles import TILE_SIZE, compress, plain_tiles, smooth_tiles
 from mssmplus_app.work.jobs import Job, fingerprint
-from mssmplus_app.work.resources import Resources
+from mssmplus_app.work.resources import GB, PROCESS_GB, Cost, Resources
 from mssmplus_app.work.torch_jobs import load_result, save_result, use_given_threads
-from mssmplus_app.work.workspace import limited_to
+from mssmplus_app.work.workspace import Workspace, limited_to
+
+HALF_PAGE_BYTES = 1.6e8  # one hemisphere of the store's largest page
 
 
 @dataclass(frozen=True)
 class EffectTest:
-    """``missing`` marks, by family, the cortex vertices that some scan lacks. ``tested`` are rows of ``people``."""
+    """All that a permutation test reads. ``missing`` marks, by family, the cortex vertices that some scan lacks.
 
-    settings: Settings
+    ``rows`` of ``people`` are tested, with the regressor ``tested`` and the ``covariates``.
+    """
+
+    options: MapOptions
+    asked: QuestionOptions
+    workspace: Workspace
     template: Template
     features: StoredFeatures
     missing: dict[str, np.ndarray]
     people: pd.DataFrame
+    rows: np.ndarray
     tested: np.ndarray
     covariate_names: tuple[str, ...]
     covariates: np.ndarray
@@ -46,79 +52,78 @@ class EffectTest:
     balanced: bool
 
     @classmethod
-    def of(cls, study: Study, rows: np.ndarray) -> "EffectTest":
-        settings, cohort, people = study.settings, study.cohort, study.people.iloc[rows].reset_index(drop=True)
-        features, missing = study.features.of_set(union(settings.features)).of_people(rows), {}
-        for family in features.feature_set.families:
-            missing[family] = np.zeros(features.n_vertices, bool)
-            missing[family][[vertex for row in rows for vertex in study.missing[family][row]]] = True
+    def of(cls, question: Question, options: MapOptions) -> "EffectTest":
+        """Of a question that has been read."""
+        asked, people, names = question.options, question.people, question.held_equal_names
+        needed = union(question.feature_sets)
         # A covariate removes a site's shift exactly, and permuting within the site allows for its own variance.
-        names = () if settings.published else tuple(dict.fromkeys(filter(None, (*cohort.covariates, cohort.batch))))
-        strata = [name for name in names if name.lower() in ("vendor", "site") or name == cohort.batch]
-        tested = np.flatnonzero((people["role"] == "analysis") | (not settings.published))
-        covariates = study.protocol.design(people, names).matrix(people.iloc[tested])
-        balanced = study.config.balanced_maps and not settings.published
-        return cls(settings, study.template, features, missing, people, tested, names, covariates, strata, balanced)
+        strata = [name for name in names if name.lower() in ("vendor", "site") or name == asked.harmonize]
+        rows = np.flatnonzero((people["role"] == "analysis") | (not asked.published))
+        balanced = _balances_families(options) and not asked.published
+        where = question.cohort.workspace, question.cohort.template, question.features(needed), question.missing(needed)
+        tested, covariates = question.tested[rows], question.held_equal[rows]
+        return cls(options, asked, *where, people, rows, tested, names, covariates, strata, balanced)
+
+    @property
+    def sets(self) -> tuple[FeatureSet, ...]:
+        return self.asked.features or ()
 
     def results(self) -> dict[str, GroupMap]:
-        settings, table = self.settings, self.people[["checksum", "label", "age", "role"]].to_json()
-        options = settings.features, settings.fwhm, settings.permutations, settings.cluster_p, settings.seed
-        design = self.covariates, self._strata, self.balanced, settings.published, settings.age_degree
-        digest = fingerprint(table, options, design, [side.areas_mm2 for side in self.template])
-        job = Job("maps", settings.work / "maps" / digest, digest, self._compute)
-        run_all([job], settings, "Mapping", memory_gb=costs.of_maps(self._size, settings, threads=1).memory_gb)
+        options, asked, table = self.options, self.asked, self.people[["checksum", "label", "age", "role"]].to_json()
+        how = self.sets, options.fwhm, options.permutations, options.cluster_p, asked.seed
+        design = self.tested, self.covariates, self._strata, self.balanced, asked.published, asked.age_degree
+        digest = fingerprint(table, how, design, [side.areas_mm2 for side in self.template])
+        job = Job("maps", self.workspace.folder / "maps" / digest, digest, self._compute)
+        self.workspace.run_all([job], "Mapping", memory_gb=self._load.cost(threads=1).memory_gb)
         return load_result(job.folder / "maps.pt")
 
     @property
-    def _size(self) -> costs.Size:
-        return costs.Size(len(self.people), *self.features.shape[:2], patches=0)
+    def _load(self) -> "MapLoad":
+        return MapLoad(len(self.people), *self.features.shape[:2], len(self.sets), self.asked.published, self.options)
 
     @property
     def _strata(self) -> np.ndarray | None:
-        return (
-            self.people.iloc[self.tested].groupby(self.strata_names).ngroup().to_numpy() if self.strata_names else None
-        )
+        return self.people.iloc[self.rows].groupby(self.strata_names).ngroup().to_numpy() if self.strata_names else None
 
     def _compute(self, folder: Path) -> None:
-        with limited_to(costs.mapping_threads(self._size, self.settings, Resources.of(self.settings))):
+        with limited_to(self._load.threads(self.workspace.resources)):
             use_given_threads()
             save_result(self._test(folder), folder / "maps.pt")
 
     def _test(self, scratch: Path) -> dict[str, GroupMap]:
-        settings, whole = self.settings, self.features.feature_set
+        options, whole = self.options, self.features.feature_set
         try:
             test = PermutationTest(
-                self.people["label"].to_numpy()[self.tested],
+                self.tested,
                 self.covariates,
                 self._strata,
-                permutations=settings.permutations,
-                cluster_p=settings.cluster_p,
-                seed=settings.seed,
-                device=choose_device(settings.device),
+                permutations=options.permutations,
+                cluster_p=options.cluster_p,
+                seed=self.asked.seed,
             )
         except ValueError as error:
             raise InputError(f"{error}. Use fewer --covariates than {', '.join(self.covariate_names)}.") from error
-        sets = {each.name: each.positions_in(whole) for each in settings.features}
-        maps = {name: [index] for index, name in enumerate(sets)} if settings.published else sets
+        sets = {each.name: each.positions_in(whole) for each in self.sets}
+        maps = {name: [index] for index, name in enumerate(sets)} if self.asked.published else sets
         scales = np.array(whole.balancing_scales) if self.balanced else None
         with progress(None, "Permuting", self.features.n_vertices) as bar:
             return test.run(self._surfaces(list(sets.values()), scratch), maps, map_scales=scales, advance=bar.update)
 
     def _surfaces(self, sets: list[list[int]], scratch: Path) -> Iterator[Surface]:
-        usable, published = usable_vertices(self.features, self.missing), self.settings.published
+        usable, published = usable_vertices(self.features, self.missing), self.asked.published
         for side in self.template:
             span = self.template.spans[side.hemi]
             features, masks = self.features.of_vertices(span), {family: own[span] for family, own in usable.items()}
             with TemporaryDirectory(dir=scratch) as place:
                 # The published scores are not linear in the maps, so they need every vertex's own values.
-                surface = smoothed(features, side, masks, self.settings.fwhm, Path(place), compressed=not published)
+                surface = smoothed(features, side, masks, self.options.fwhm, Path(place), compressed=not published)
                 yield replace(surface, features=self._published(surface, sets), usable=None) if published else surface
 
     def _published(self, surface: Surface, sets: list[list[int]]) -> PublishedScores:
         labels, reference = self.people["label"].to_numpy(), np.flatnonzero(self.people["role"] == "age_reference")
         reference = reference if len(reference) else np.flatnonzero(labels == 0)
-        basis = age_design(self.people.iloc[reference], self.settings.age_degree).matrix(self.people, intercept=True)
-        return PublishedScores(surface.features, sets, labels, basis, reference, self.tested)
+        basis = age_design(self.people.iloc[reference], self.asked.age_degree).matrix(self.people, intercept=True)
+        return PublishedScores(surface.features, sets, labels, basis, reference, self.rows)
 
 
 MAPS_AT_ONCE = 32  # so few that the allocator reuses their memory
@@ -173,3 +178,46 @@ def smoothed(
     by_map = [usable[family] for family in features.feature_set.families for _ in FAMILIES[family].maps]
     stored = replace(features, pages=pages, n_vertices=tiles[-1].rows.stop)
     return Surface(stored, side.cortex_adjacency, side.areas_mm2[side.cortex], tiles, np.column_stack(by_map))
+
+
+def _balances_families(options: MapOptions) -> bool:
+    sections = tomllib.loads(options.config.read_text("utf-8-sig")) if options.config else {}
+    return sections.get("maps", {}).get("balance_families", False)
+
+
+@dataclass(frozen=True)
+class MapLoad:
+    """The size of a permutation test, which gives its rough time, memory and disk."""
+
+    people: int
+    vertices: int
+    maps: int
+    sets: int
+    published: bool
+    options: MapOptions
+
+    def cost(self, threads: int) -> Cost:
+        n_sets, permutations, share = self.sets, self.options.permutations, self._compressed_share
+        values = self.people * self.vertices * self.maps
+        products = self.vertices * self.maps * permutations * share * (self.people + TILE_SIZE * (share < 1))
+        seconds = values * 2e-8 + products * 1e-11 + self.vertices * permutations * n_sets * 4e-9
+
+        passes = self.vertices / 2 * permutations * self.options.cluster_p  # of one set on one hemisphere
+        labellings, results = 12 * permutations * self.people, self.vertices * (self.maps * n_sets * 50 + 1500)
+        page = min(HALF_PAGE_BYTES, 2 * values) * (1 + share)
+        tile = 4 * TILE_SIZE * (n_sets * permutations + 3 * self.maps * self.people)
+        clusters = passes * (4 * n_sets + 16 * min(threads, n_sets))
+        memory = labellings + results + clusters + threads * (1e8 + max(page, tile))
+        return Cost(seconds / threads, PROCESS_GB + memory / GB, 2 * values * share / GB)
+
+    @property
+    def _compressed_share(self) -> float:
+        """What ``surface/tiles.py`` will leave of the smoothed maps: a fit to fsaverage's tiles, on the safe side."""
+        patterns = 30 + 1.4e9 / max(self.options.fwhm**2, 1) / self.vertices
+        return patterns / TILE_SIZE if patterns < 100 and self.people > 130 and not self.published else 1
+
+    def threads(self, resources: Resources) -> int:
+        """As many as the processors and the memory allow."""
+        return max(
+            (n for n in range(1, resources.cpus + 1) if self.cost(n).memory_gb <= resources.memory_gb), default=1
+        )

@@ -30,7 +30,7 @@ def describe_model(folder: Path) -> dict[str, Any]:
     return saved
 
 
-def describe_population(people: pd.DataFrame, groups: tuple[str, str], columns: Iterable[str]) -> dict[str, Any]:
+def describe_population(people: pd.DataFrame, groups: tuple[str, str] | None, columns: Iterable[str]) -> dict[str, Any]:
     """Counts and rounded percentiles only, so that no one's own values are saved."""
     ages = people["age"].dropna()
     counted = {"sex", "vendor", "freesurfer_version", *columns}

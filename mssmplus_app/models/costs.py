@@ -2,16 +2,11 @@
 
 from dataclasses import dataclass
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.recipes import NETWORKS
-from mssmplus_app.surface.tiles import TILE_SIZE
-from mssmplus_app.work.resources import GB, Cost, Resources
+from mssmplus_app.work.resources import GB, PROCESS_GB, Cost, Resources
 
-PROCESS_GB = 0.5  # Python with torch loaded
-PARENT_GB = 0.8  # and the template and tables, while it waits for workers
 STREAMING_GB = 0.5  # the blocks on their way through
-HALF_PAGE_BYTES = 1.6e8  # one hemisphere of the store's largest page
 
 
 @dataclass(frozen=True)
@@ -68,29 +63,3 @@ def _training(method: ModelSpec, size: Size) -> tuple[float, float]:
     blocks = recipe.depth - 1 if model.is_transformer else 0
     per_scan = 4 * recipe.width * size.patches * (12 + 25 * blocks) + 160 * size.vertices * method.by_vertex
     return model.step_s * scale * 0.7 * size.people / 16, max(recipe.batch_size, 16) * per_scan
-
-
-def of_maps(size: Size, settings: Settings, threads: int) -> Cost:
-    n_sets, permutations, share = len(settings.features), settings.permutations, _compressed_share(size, settings)
-    products = size.vertices * size.maps * permutations * share * (size.people + TILE_SIZE * (share < 1))
-    seconds = size.values * 2e-8 + products * 1e-11 + size.vertices * permutations * n_sets * 4e-9
-
-    passes = size.vertices / 2 * permutations * settings.cluster_p  # of one set on one hemisphere
-    labellings, results = 12 * permutations * size.people, size.vertices * (size.maps * n_sets * 50 + 1500)
-    page = min(HALF_PAGE_BYTES, 2 * size.values) * (1 + share)
-    tile = 4 * TILE_SIZE * (n_sets * permutations + 3 * size.maps * size.people)
-    clusters = passes * (4 * n_sets + 16 * min(threads, n_sets))
-    memory = labellings + results + clusters + threads * (1e8 + max(page, tile))
-    return Cost(seconds / threads, PROCESS_GB + memory / GB, 2 * size.values * share / GB)
-
-
-def _compressed_share(size: Size, settings: Settings) -> float:
-    """What ``surface/tiles.py`` will leave of the smoothed maps: a fit to fsaverage's tiles, on the safe side."""
-    patterns = 30 + 1.4e9 / max(settings.fwhm**2, 1) / size.vertices
-    return patterns / TILE_SIZE if patterns < 100 and size.people > 130 and not settings.published else 1
-
-
-def mapping_threads(size: Size, settings: Settings, resources: Resources) -> int:
-    """As many as the processors and the memory allow."""
-    counts = range(1, resources.cpus + 1)
-    return max((n for n in counts if of_maps(size, settings, n).memory_gb <= resources.memory_gb), default=1)

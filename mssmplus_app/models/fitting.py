@@ -1,6 +1,6 @@
 """Cross-validation as resumable jobs: one pass over the features for the folds, and a job for each fit."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -10,22 +10,26 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from mssmplus_app.app.plugins import run_all
+from mssmplus_app.cohort.cohort import Cohort
+from mssmplus_app.cohort.question import Question, as_question
+from mssmplus_app.features import FeatureSet, union
 from mssmplus_app.io.selection import TRAINING_ROLES
 from mssmplus_app.io.store import StoredFeatures
-from mssmplus_app.messages import progress
+from mssmplus_app.messages import Exit, InputError, progress
 from mssmplus_app.models import costs
 from mssmplus_app.models.chain import Chain, ModelSpec
 from mssmplus_app.models.devices import choose_device
 from mssmplus_app.models.evaluation import Evaluation, evaluate, group_means, prediction_table
 from mssmplus_app.models.folds import FitRules, FoldSums, Split, cross_validation, gather_folds
 from mssmplus_app.models.normalizer import Normalizer
-from mssmplus_app.models.patches import Patches
+from mssmplus_app.models.patches import DEFAULT_COUNTS, Patches
+from mssmplus_app.models.recipes import MODELS, Config
+from mssmplus_app.options import DEFAULT_MODELS, ModelOptions, QuestionOptions, split_options
 from mssmplus_app.stats.streaming import spans
-from mssmplus_app.study.study import Study
 from mssmplus_app.work.jobs import Job, fingerprint, is_finished
-from mssmplus_app.work.resources import Resources
+from mssmplus_app.work.resources import PARENT_GB, Cost
 from mssmplus_app.work.torch_jobs import load_result, save_result, use_given_threads
+from mssmplus_app.work.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -98,11 +102,95 @@ def load_outcome(folder: Path) -> FitResult:
 WORTH_WORKERS_S = 8  # starting one takes about three seconds
 
 
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """A question with the options of its models: what all its cross-validations share."""
+
+    question: Question
+    options: ModelOptions
+
+    @classmethod
+    def of(cls, source: Cohort | Question, options: Mapping[str, Any]) -> "Setup":
+        """From the keywords of a public function. It stops at once if the question cannot be cross-validated."""
+        own, asked = split_options(options, ModelOptions, QuestionOptions)
+        setup = cls(as_question(source, asked), ModelOptions(**own))
+        if unknown := [name for name in setup.options.models or () if name not in MODELS]:
+            raise InputError(f"--models {unknown[0]}: the models are {', '.join(MODELS)}.", Exit.USAGE)
+        setup.question.require(setup.options.folds)
+        return setup
+
+    def read(self, feature_set: FeatureSet | None = None) -> "Setup":
+        question = self.question.read(feature_set)
+        question.require(self.options.folds)  # damaged scans may have left too few
+        return replace(self, question=question)
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.question.cohort.workspace
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.read(self.options.config, published=self.question.options.published)
+
+    @property
+    def named_models(self) -> list[str]:
+        """Those that ``models`` names and that read features."""
+        return [model for model in self.options.models or () if model != "covariates"]
+
+    def methods(self, sets: Iterable[FeatureSet] | None = None, models: Sequence[str] = ()) -> list[ModelSpec]:
+        """Each model on each feature set; by default, those of the options."""
+        models = models or self.options.models or DEFAULT_MODELS
+        sets = self.question.feature_sets if sets is None else sets
+        return [ModelSpec(model, feature_set, self.config.recipe(model)) for feature_set in sets for model in models]
+
+    @cached_property
+    def rules(self) -> FitRules:
+        question, asked = self.question, self.question.options
+        return FitRules(
+            covariates=question.covariates,
+            categories=tuple(sorted(question.categories)),
+            batch=asked.harmonize,
+            age_degree=asked.age_degree,
+            published=asked.published,
+            seed=asked.seed,
+            baseline=asked.baseline or (),
+            outcome=question.outcome.kind,
+        )
+
+    @property
+    def supervertex_method(self) -> str:
+        return self.options.supervertex_method or ("bfs" if self.question.options.published else "partition")
+
+    @property
+    def patches(self) -> Patches:
+        return _patches(self.question.cohort.template, self.supervertex_method, self.options.supervertices)
+
+    def costs(self, methods: Sequence[ModelSpec]) -> dict[str, list[Cost]]:
+        """The jobs of one cross-validation of each of these, by stage, before anything is read."""
+        people, template, batch = self.question.people, self.question.cohort.template, self.rules.batch
+        patches, folds = 2 * (self.options.supervertices or DEFAULT_COUNTS[template.space]), self.options.folds
+        maps, sites = len(union(each.feature_set for each in methods).maps), people[batch].nunique() if batch else 0
+        size = costs.Size(len(people), template.n_cortex, maps, patches, sites)
+        at_once = costs.folds_at_once(size, folds, self.workspace.resources)
+        return {
+            "Preparing a fold": [costs.of_folds(size, at_once).repeated(folds / at_once)],
+            "The largest fit": [costs.of_fit(method, size) for method in methods for _ in range(folds)],
+        }
+
+
+_patches = lru_cache(maxsize=2)(Patches.make)
+
+
+def recipes_of(methods: Iterable[ModelSpec]) -> dict[str, Any]:
+    """For ``analysis.json``."""
+    return {each.model: asdict(each.recipe) for each in methods if each.is_network}
+
+
 @dataclass(frozen=True)
 class Experiment:
     """People, their features and the splits that every method shares."""
 
-    study: Study
+    setup: Setup
     people: pd.DataFrame
     features: StoredFeatures
     splits: list[Split]
@@ -110,23 +198,26 @@ class Experiment:
     patches: Patches
 
     @classmethod
-    def of(cls, study: Study, rows: np.ndarray | None = None) -> "Experiment":
+    def of(cls, setup: Setup, rows: np.ndarray | None = None) -> "Experiment":
         """Cross-validation of everyone analysed, or of ``rows`` alone with an age model of their own."""
-        rows = study.rows(*TRAINING_ROLES) if rows is None else rows
-        people, settings = study.people.iloc[rows].reset_index(drop=True), study.settings
+        question = setup.question
+        rows = question.rows(*TRAINING_ROLES) if rows is None else rows
+        people = question.people.iloc[rows].reset_index(drop=True)
         analysed, reference = (np.flatnonzero(people["role"] == role) for role in ("analysis", "age_reference"))
-        splits = cross_validation(analysed, people["label"].to_numpy(), reference, settings.folds, settings.seed)
-        return cls(study, people, study.features.of_people(rows), splits, study.protocol, study.patches)
+        splits = cross_validation(
+            analysed, people["label"].to_numpy(), reference, setup.options.folds, setup.rules.seed
+        )
+        return cls(setup, people, question.features().of_people(rows), splits, setup.rules, setup.patches)
 
     def gather(self) -> None:
         """Prepare the folds that are not done yet, as many in one pass as the memory allows."""
-        settings, folders = self.study.settings, self._fold_folders
+        workspace, folders = self.setup.workspace, self._fold_folders
         splits = [split for split in self.splits if not is_finished(folders[split.name], folders[split.name].name)]
-        at_once = costs.folds_at_once(self.size, len(splits), Resources.of(settings))
+        at_once = costs.folds_at_once(self.size, len(splits), workspace.resources)
         shared = self.features, self.people, self.protocol, self.patches
         groups = [splits[some] for some in spans(len(splits), at_once)]
         tasks = [Gathering(*shared, group, [folders[split.name] for split in group]) for group in groups]
-        run_all(tasks, settings, "Preparing folds", memory_gb=costs.of_folds(self.size, at_once).memory_gb, workers=1)
+        workspace.run_all(tasks, "Preparing folds", memory_gb=costs.of_folds(self.size, at_once).memory_gb, workers=1)
 
     def run(self, methods: Iterable[ModelSpec], title: str) -> None:
         """Do the folds and fits that are not done yet."""
@@ -135,13 +226,10 @@ class Experiment:
         methods = sorted(each_cost, key=lambda method: -each_cost[method].seconds)
         jobs = {self._fit_job(method, split): each_cost[method] for split in self.splits for method in methods}
         if pending := {job: cost for job, cost in jobs.items() if not job.is_done()}:
-            settings, memory_gb = self.study.settings, max(cost.memory_gb for cost in pending.values())
-            on_gpu = choose_device(settings.device).type == "cuda" and any(each.is_network for each in methods)
+            workspace, memory_gb = self.setup.workspace, max(cost.memory_gb for cost in pending.values())
+            on_gpu = choose_device(workspace.device).type == "cuda" and any(each.is_network for each in methods)
             alone = on_gpu or sum(cost.seconds for cost in pending.values()) < WORTH_WORKERS_S
-            run_all(
-                list(pending), settings, title, memory_gb=memory_gb, reserved_gb=costs.PARENT_GB, workers=int(alone)
-            )
-        self.study.facts["recipes"] |= {each.model: asdict(each.recipe) for each in methods if each.is_network}
+            workspace.run_all(list(pending), title, memory_gb=memory_gb, reserved_gb=PARENT_GB, workers=int(alone))
 
     @cached_property
     def size(self) -> costs.Size:
@@ -185,13 +273,13 @@ class Experiment:
         geometry = self.patches.labels, self.patches.members, self.patches.regions
         table = self.people[list(dict.fromkeys(columns))].to_json()
         shared = fingerprint(table, self.features.feature_set, self.protocol, geometry)
-        return {split.name: self.study.settings.work / "folds" / fingerprint(shared, split) for split in self.splits}
+        return {split.name: self.setup.workspace.folder / "folds" / fingerprint(shared, split) for split in self.splits}
 
     def _fit_job(self, method: ModelSpec, split: Split) -> Job:
         if method.model == "covariates":  # the same for every feature set
             method = replace(method, feature_set=self.features.feature_set)
-        fold, settings = self._fold_folders[split.name], self.study.settings
+        fold, workspace = self._fold_folders[split.name], self.setup.workspace
         digest = fingerprint(fold.name, method)
-        write = partial(fit, fold, method, self.features.of_set(method.feature_set), settings.device)
+        write = partial(fit, fold, method, self.features.of_set(method.feature_set), workspace.device)
         name = f"{method.model} on {method.feature_set.name}, fold {split.name}"
-        return Job(name, settings.work / "fits" / digest, digest, write)
+        return Job(name, workspace.folder / "fits" / digest, digest, write)

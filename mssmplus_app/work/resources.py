@@ -9,10 +9,11 @@ from pathlib import Path
 import joblib
 import psutil
 
-from mssmplus_app.app.settings import Settings
 from mssmplus_app.messages import Exit, InputError, count
 
 GB = 10**9
+PROCESS_GB = 0.5  # Python with torch loaded
+PARENT_GB = 0.8  # and the template and tables, while it waits for workers
 RESERVED_GB = 0.3  # for the process that waits for the workers
 
 
@@ -22,9 +23,9 @@ class Resources:
     memory_gb: float
 
     @classmethod
-    def of(cls, settings: Settings) -> "Resources":
+    def of(cls, nprocs: int | None, mem_gb: float | None) -> "Resources":
         """What the user asked for, or else what the job was allocated."""
-        return cls(settings.nprocs or _allocated_cpus(), settings.mem_gb or 0.9 * _allocated_bytes() / GB)
+        return cls(nprocs or _allocated_cpus(), mem_gb or 0.9 * _allocated_bytes() / GB)
 
     def require(self, needed_gb: float, purpose: str) -> None:
         if needed_gb > self.memory_gb:

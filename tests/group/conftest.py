@@ -68,4 +68,4 @@ def make_lab(template, tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """For tests of numbers that run many times; the pages have tests of their own."""
-    monkeypatch.setattr("mssmplus_app.app.results.write_group_report", lambda *_: None)
+    monkeypatch.setattr("mssmplus_app.reports.group.write_group_report", lambda *_: None)

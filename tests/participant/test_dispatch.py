@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from mssmplus_app.app.plugins import KILLED, run_jobs
-from mssmplus_app.app.settings import Settings
+from mssmplus_app.app.plugins import ClusterWorkspace
 from mssmplus_app.io.formats import read_maps
 from mssmplus_app.messages import InputError
 from mssmplus_app.work.jobs import Job, fingerprint
+from mssmplus_app.work.workspace import KILLED, Workspace
 
 
 def writer(name, text):
@@ -61,17 +61,17 @@ def test_each_failure_has_its_own_cause_and_stops_no_other_job(tmp_path, monkeyp
     }
     jobs = [Job(name, tmp_path / name, "1", write) for name, write in writes.items()]
 
-    causes = run_jobs(jobs, Settings(tmp_path, tmp_path, "participant", nprocs=2), "Test", memory_gb=0.1)
+    causes = Workspace(tmp_path / "work", nprocs=2).run(jobs, "Test", memory_gb=0.1)
 
     assert set(causes) == {"killed", "bad input", "bug"} and causes["killed"] == KILLED
     assert "is missing" in causes["bad input"] and "TypeError" in causes["bug"]
 
 
 def test_a_plugin_file_chooses_how_jobs_run(tmp_path):
-    settings = Settings(tmp_path, tmp_path, "participant", use_plugin=tmp_path / "plugin.yml")
+    workspace = ClusterWorkspace(tmp_path / "work", plugin_file=tmp_path / "plugin.yml")
     jobs = [Job("job", tmp_path / "job", "1", os.listdir)]
-    settings.use_plugin.write_text("plugin: Nonsense")
+    workspace.plugin_file.write_text("plugin: Nonsense")
     with pytest.raises(InputError, match="does not name a nipype plugin"):
-        run_jobs(jobs, settings, "Test", memory_gb=0.1)
-    settings.use_plugin.write_text("plugin: Linear")
-    assert run_jobs(jobs, settings, "Test", memory_gb=0.1) == {} and jobs[0].is_done()
+        workspace.run(jobs, "Test", memory_gb=0.1)
+    workspace.plugin_file.write_text("plugin: Linear")
+    assert workspace.run(jobs, "Test", memory_gb=0.1) == {} and jobs[0].is_done()

@@ -1,35 +1,47 @@
 """``--analyses vendors``: do the findings hold on each vendor's scanners, and do the scanners show in the features?"""
 
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from mssmplus_app.cohort.cohort import Cohort
+from mssmplus_app.cohort.question import Question
 from mssmplus_app.cohort.requirements import least_group_size
 from mssmplus_app.cohort.values import UNKNOWN_VENDOR
-from mssmplus_app.io.files import write_table
-from mssmplus_app.maps.effects import write_group_maps
-from mssmplus_app.maps.testing import EffectTest
+from mssmplus_app.maps.effects import Effect, map_effect
 from mssmplus_app.messages import InputError
 from mssmplus_app.models.chain import ModelSpec, Preparation
 from mssmplus_app.models.evaluation import evaluate
-from mssmplus_app.models.fitting import Experiment
+from mssmplus_app.models.experiments import Findings
+from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
 from mssmplus_app.models.folds import Split
 from mssmplus_app.models.recipes import Recipe
 from mssmplus_app.models.ridge import fit_ridge
+from mssmplus_app.options import MapOptions, ModelOptions, QuestionOptions, split_options
 from mssmplus_app.stats.metrics import auroc
 from mssmplus_app.stats.tensors import standard_scaling
 from mssmplus_app.stats.vendors import matched_subsets, welch_tests
-from mssmplus_app.study.plan import Needs, Plan
-from mssmplus_app.study.study import Study
 
 PLAIN_PLS = Recipe(pool_weights=False, balance_families=False)
 
 
-def needs(plan: Plan) -> Needs:
-    _comparable_vendors(plan.people, plan.settings.folds)
-    return Needs(plan.methods(), rounds=2, maps=True)  # the subsets, and each vendor left out
+@dataclass(frozen=True, eq=False, repr=False)
+class VendorFindings(Findings):
+    effects: Sequence[Effect] = ()
+
+    def save(self, folder: str | PathLike) -> None:
+        super().save(folder)
+        for number, effect in enumerate(self.effects, 1):  # numbered, for a vendor's name is the user's text
+            effect.save(folder, f"vendors/vendor-{number}")
+
+
+def vendor_methods(setup: Setup) -> list[ModelSpec]:
+    _comparable_vendors(setup.question.people, setup.options.folds)
+    return 2 * setup.methods()  # in the subsets, and with each vendor left out
 
 
 def _comparable_vendors(people: pd.DataFrame, folds: int) -> list[str]:
@@ -45,70 +57,75 @@ def _comparable_vendors(people: pd.DataFrame, folds: int) -> list[str]:
     return vendors
 
 
-def run(study: Study, folder: Path) -> None:
-    folder, vendors = folder / "vendors", _comparable_vendors(study.people, study.settings.folds)
-    rows = np.intersect1d(study.rows("analysis"), np.flatnonzero(study.people["vendor"].isin(vendors)))
-    rng = np.random.default_rng(study.settings.seed)
-    subsets = matched_subsets(study.people["vendor"].to_numpy(str)[rows], study.labels[rows], rng)
-    _within_vendors(study, {vendor: rows[subset] for vendor, subset in subsets.items()}, folder)
-    _leave_one_out(study, vendors, folder)
-    experiment = Experiment.of(study)
-    _compare_means(experiment, vendors, folder)
-    harmonized = study.cohort.batch or "vendor"
-    predictability = [
-        _predictability(replace(experiment, protocol=replace(study.protocol, batch=batch)), vendors).assign(
+def compare_vendors(source: Cohort | Question, **options: Any) -> VendorFindings:
+    """Do the findings hold on each vendor's scanners, and do the scanners show in the features?"""
+    mapping, modelling, asked = split_options(options, MapOptions, ModelOptions, QuestionOptions)
+    setup = Setup.of(source, modelling | asked).read()
+    question, people = setup.question, setup.question.people
+    vendors, labels = _comparable_vendors(people, setup.options.folds), people["label"].to_numpy(float)
+    rows = np.intersect1d(question.rows("analysis"), np.flatnonzero(people["vendor"].isin(vendors)))
+    matched = matched_subsets(
+        people["vendor"].to_numpy(str)[rows], labels[rows], np.random.default_rng(setup.rules.seed)
+    )
+    subsets = {vendor: rows[subset] for vendor, subset in matched.items()}
+    effects = [map_effect(question.of_people(subset), **mapping) for subset in subsets.values()]
+    experiment, harmonized = Experiment.of(setup), setup.rules.batch or "vendor"
+    tables = _within_vendors(setup, subsets, effects) | _leave_one_out(setup, vendors)
+    tables |= _compare_means(experiment, vendors, effects[0].options.alpha)
+    tables["predictability"] = pd.concat(
+        _predictability(replace(experiment, protocol=replace(setup.rules, batch=batch)), vendors).assign(
             harmonized=name
         )
         for name, batch in (("no", None), ("yes", harmonized))
-    ]
-    write_table(folder / "predictability.tsv", pd.concat(predictability))
-    cases = int(study.labels[rows[subsets[vendors[0]]]].sum())
-    study.facts["vendors"] = {
+    )
+    cases = int(labels[subsets[vendors[0]]].sum())
+    facts = {
         "vendors": {vendor: f"vendor-{number}" for number, vendor in enumerate(subsets, 1)},
         "subset_cases": cases,
         "subset_controls": len(subsets[vendors[0]]) - cases,
         "harmonized_column": harmonized,
     }
+    return VendorFindings("vendors", tables, {"recipes": recipes_of(setup.methods()), "vendors": facts}, (), effects)
 
 
-def _within_vendors(study: Study, subsets: dict[str, np.ndarray], folder: Path) -> None:
+def _within_vendors(setup: Setup, subsets: dict[str, np.ndarray], effects: Sequence[Effect]) -> dict[str, pd.DataFrame]:
     shares, metrics, predictions = [], [], []
-    for number, (vendor, rows) in enumerate(subsets.items(), 1):
-        # Folders are numbered, for a vendor's name is the user's text.
-        summary = write_group_maps(folder / f"vendor-{number}", EffectTest.of(study, rows).results(), study)
-        shares.append(summary.assign(vendor=vendor, folder=f"vendor-{number}"))
-        experiment = Experiment.of(study, rows)
-        experiment.run(study.methods(), f"Training on {vendor}")
-        predictions.append(experiment.predictions(study.methods()).assign(vendor=vendor))
+    for number, ((vendor, rows), effect) in enumerate(zip(subsets.items(), effects, strict=True), 1):
+        shares.append(effect.summary.assign(vendor=vendor, folder=f"vendor-{number}"))
+        experiment = Experiment.of(setup, rows)
+        experiment.run(setup.methods(), f"Training on {vendor}")
+        predictions.append(experiment.predictions(setup.methods()).assign(vendor=vendor))
         metrics.append(experiment.evaluate(predictions[-1]).table().assign(vendor=vendor))
-    for name, tables in {"shares": shares, "metrics": metrics, "predictions": predictions}.items():
-        write_table(folder / f"{name}.tsv", pd.concat(tables).set_index("vendor").reset_index())
+    named = {"shares": shares, "metrics": metrics, "predictions": predictions}
+    return {name: pd.concat(tables).set_index("vendor").reset_index() for name, tables in named.items()}
 
 
-def _leave_one_out(study: Study, vendors: list[str], folder: Path) -> None:
+def _leave_one_out(setup: Setup, vendors: list[str]) -> dict[str, pd.DataFrame]:
     """No one from the tested vendor takes part in any fit, so there is no separate age reference."""
-    experiment = Experiment.of(study)
+    experiment = Experiment.of(setup)
     labels, rows = experiment.people["label"].to_numpy(), np.arange(len(experiment.people))
     splits = [
-        Split.testing(vendor, rows[experiment.people["vendor"] == vendor], rows, labels, rows[:0], study.settings.seed)
+        Split.testing(vendor, rows[experiment.people["vendor"] == vendor], rows, labels, rows[:0], setup.rules.seed)
         for vendor in vendors
     ]
     experiment = replace(experiment, splits=splits)
-    experiment.run(study.methods(), "Leaving each vendor out")
-    predictions, tested = experiment.predictions(study.methods()), experiment.tested
+    experiment.run(setup.methods(), "Leaving each vendor out")
+    predictions, tested = experiment.predictions(setup.methods()), experiment.tested
     tables = [
-        evaluate(own, tested[tested["fold"] == vendor], study.protocol).table().assign(vendor=vendor)
+        evaluate(own, tested[tested["fold"] == vendor], setup.rules).table().assign(vendor=vendor)
         for vendor, own in predictions.groupby("fold")
     ]
-    write_table(folder / "left_out_metrics.tsv", pd.concat(tables).set_index("vendor").reset_index())
-    write_table(folder / "left_out_predictions.tsv", predictions)
+    return {
+        "left_out_metrics": pd.concat(tables).set_index("vendor").reset_index(),
+        "left_out_predictions": predictions,
+    }
 
 
-def _compare_means(experiment: Experiment, vendors: list[str], folder: Path) -> None:
+def _compare_means(experiment: Experiment, vendors: list[str], alpha: float) -> dict[str, pd.DataFrame]:
     """Each person's mean score over the cortex, from the fold in which they were tested."""
     experiment.gather()
-    study, patches, tested, means, tests = experiment.study, experiment.patches, experiment.tested, [], []
-    for feature_set in study.settings.features:
+    setup, patches, tested, means, tests = experiment.setup, experiment.patches, experiment.tested, [], []
+    for feature_set in setup.question.feature_sets:
         method, values = ModelSpec("sv-vit", feature_set, PLAIN_PLS), []
         for split in experiment.splits:
             fold, people = experiment.fold(split), experiment.people
@@ -118,10 +135,10 @@ def _compare_means(experiment: Experiment, vendors: list[str], folder: Path) -> 
         table = tested[["participant_id", "session_id", "vendor", "label"]].assign(mean_score=np.concatenate(values))
         table = table[table["vendor"].isin(vendors)]
         means.append(table.assign(features=feature_set.name))
-        result = welch_tests(table["mean_score"].to_numpy(), table["vendor"].to_numpy(str), study.settings.alpha)
+        result = welch_tests(table["mean_score"].to_numpy(), table["vendor"].to_numpy(str), alpha)
         tests.append(result.assign(features=feature_set.name))
-    for name, tables in {"means": means, "welch": tests}.items():
-        write_table(folder / f"{name}.tsv", pd.concat(tables).set_index("features").reset_index())
+    named = {"means": means, "welch": tests}
+    return {name: pd.concat(tables).set_index("features").reset_index() for name, tables in named.items()}
 
 
 def _predictability(experiment: Experiment, vendors: list[str]) -> pd.DataFrame:
@@ -134,7 +151,7 @@ def _predictability(experiment: Experiment, vendors: list[str]) -> pd.DataFrame:
             experiment.fold(split),
             *(np.intersect1d(each, controls) for each in (split.train, split.test)),
         )
-        for feature_set in experiment.study.settings.features:
+        for feature_set in experiment.setup.question.feature_sets:
             means = fold.means_of(feature_set).flatten(0, 1).T
             means = means * standard_scaling(means[train], 0)[1]
             for vendor in vendors:
