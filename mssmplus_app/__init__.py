@@ -16,6 +16,7 @@ _MODULES = {
     "models.experiments": ["sweep", "ablate"],
     "models.vendors": ["compare_vendors"],
     "models.trained": ["load_model", "TrainedModel"],
+    "reports.figures": ["plot_map"],
     "messages": ["InputError"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}

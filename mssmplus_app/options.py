@@ -230,6 +230,13 @@ class MapOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RegionOptions(Options):
+    """Which regions the tables have."""
+
+    atlas: tuple[str, ...] = option(("aparc",), many=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     """Which models are fitted, and how they are judged."""
 

@@ -171,6 +171,8 @@ def _analysis_options(add: Add) -> None:
     add("--age-degree", "polynomial degree of the age model and the age covariate; 0 uses no age model and a linear "
         "covariate", "N")
     add("--harmonize", "remove differences between the values of this column with ComBat", "COLUMN")
+    add("--atlas", "regions of the tables: one of the template's atlases, such as aparc.a2009s, or your own .annot or "
+        "GIFTI label files on the template", "NAME_OR_FILE")
     add("--describe", "further columns for the table of the cohort", "COLUMN")
     add("--adapt", "with --model: write a copy that knows this site, from its controls")
     add("--protocol", "published repeats the paper's order, whose figures are optimistic")

@@ -16,6 +16,7 @@ from mssmplus_app.options import (
     MapOptions,
     ModelOptions,
     QuestionOptions,
+    RegionOptions,
     Sources,
     existing_file,
     existing_folder,
@@ -43,7 +44,7 @@ def _word(text: str | None) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Sources, Machine, QuestionOptions, MapOptions, ModelOptions):
+class Settings(Sources, Machine, QuestionOptions, MapOptions, RegionOptions, ModelOptions):
     """The command line's options under their own names."""
 
     level: str

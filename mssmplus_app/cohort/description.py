@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from mssmplus_app.cohort.outliers import find_outliers, list_outliers
 from mssmplus_app.cohort.question import Question
 from mssmplus_app.cohort.roles import SCANNER_COLUMNS, as_levels
 
@@ -19,7 +20,8 @@ def describe_cohort(question: Question) -> dict[str, pd.DataFrame]:
     people = people.assign(**{"": names})  # under a name that no column of the user's can have
     return {
         "cohort": table.drop(columns="scan").astype({"label": "Int64" if groups else float}),
-        "quality": _quality(question),
+        "quality": (quality := find_outliers(_quality(question))),
+        "outliers": list_outliers(quality),
         "flow": _flow(table, people),
         "demographics": _demographics(people),
         "characteristics": pd.DataFrame(_characteristics(question, people), columns=CHARACTERISTICS),
@@ -29,7 +31,7 @@ def describe_cohort(question: Question) -> dict[str, pd.DataFrame]:
 def _quality(question: Question) -> pd.DataFrame:
     measured = question.table[question.table["scan"].isin(question.cohort.files)].reset_index(drop=True)
     figures = [each.record.get("Quality", {}).get("Figures", {}) for each in question.cohort.files_of(measured["scan"])]
-    shown = ["participant_id", "session_id", "diagnosis", "vendor", "role", "quality"]
+    shown = ["participant_id", "session_id", "diagnosis", "vendor", "site", "role", "quality"]
     return measured[shown].join(pd.DataFrame(figures))
 
 
