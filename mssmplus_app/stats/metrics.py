@@ -5,7 +5,7 @@ show an error that no one made, so a score's variance is never less than its tex
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -88,21 +88,22 @@ def _checked(labels: ArrayLike, scores: ArrayLike, weights: ArrayLike) -> tuple[
 
 @dataclass(frozen=True)
 class Estimate:
-    """A score and its interval. The squares of the people's ``influence`` sum to its variance, as observed."""
+    """A score, its interval and its standard error. Each person's ``influence`` is how far they move the score."""
 
     value: float
     low: float
     high: float
+    error: float
     influence: np.ndarray
     by_fold: Sequence[float] = ()
 
     def __sub__(self, other: "Estimate") -> "Estimate":
-        """The paired difference. It takes its width from the two intervals, so it is as cautious as they are."""
+        """The difference between two scores of the same people."""
         scale = np.linalg.norm(self.influence) * np.linalg.norm(other.influence)
         correlation = self.influence @ other.influence / scale if scale > 1e-20 else 0
-        first, second, gap = (self.high - self.low) / 2, (other.high - other.low) / 2, self.value - other.value
-        margin = np.sqrt(np.maximum(first**2 + second**2 - 2 * correlation * first * second, 0)).round(7)
-        return Estimate(gap, gap - margin, gap + margin, self.influence - other.influence)
+        variance = self.error**2 + other.error**2 - 2 * correlation * self.error * other.error
+        gap, error = self.value - other.value, np.sqrt(np.maximum(variance, 0)).round(7)
+        return Estimate(gap, gap - Z * error, gap + Z * error, error, self.influence - other.influence)
 
 
 @dataclass(frozen=True)
@@ -158,15 +159,18 @@ class Sample:
 
     def bounded(
         self, value: float, influence: np.ndarray, formula: Callable[[float], float], lowest: float = 0
-    ) -> tuple[float, float]:
-        """The interval of a score from ``lowest`` to 1, whose variance at a true value is at least ``formula``."""
+    ) -> Estimate:
+        """A score from ``lowest`` to 1, whose variance at a true value is at least what ``formula`` gives."""
         factor = self.factor * max(1, influence @ influence / max(formula(value), 1e-12))
-        return score_interval(value, lambda true: factor * formula(true), lowest)
+        low, high = score_interval(value, lambda true: factor * formula(true), lowest)
+        # At the interval's middle, since the formula gives no variance at a perfect score.
+        return Estimate(value, low, high, np.sqrt(factor * formula((low + high) / 2)), influence)
 
-    def positive(self, value: float, variance: float) -> tuple[float, float]:
-        """The interval of a mean error, which is skewed and so is taken on the logarithmic scale."""
-        ratio = np.exp(min(Z * np.sqrt(self.factor * variance) / max(value, 1e-12), 20))
-        return value / ratio, value * ratio
+    def positive(self, value: float, influence: np.ndarray, variance: float) -> Estimate:
+        """A mean error. It is skewed, so its interval is taken on the logarithmic scale."""
+        error = np.sqrt(self.factor * variance)
+        ratio = np.exp(min(Z * error / max(value, 1e-12), 20))
+        return Estimate(value, value / ratio, value * ratio, error, influence)
 
 
 def score_interval(estimate: float, variance: Callable[[float], float], lowest: float = 0) -> tuple[float, float]:
@@ -179,7 +183,7 @@ def score_interval(estimate: float, variance: Callable[[float], float], lowest: 
 
 
 def unknown(sample: Sample, low: float = np.nan, high: float = np.nan) -> Estimate:
-    return Estimate(np.nan, low, high, np.zeros(len(sample.labels)))
+    return Estimate(np.nan, low, high, np.nan, np.zeros(len(sample.labels)))
 
 
 # Two classes
@@ -205,7 +209,7 @@ def balanced_auroc(sample: Sample, scores: np.ndarray) -> Estimate:
         return area * (1 - area) * (pairs + others * ((1 - area) / (2 - area) + area / (1 + area)))
 
     value, influence = float(np.clip(share @ areas, 0, 1)), influence / sum(shares)
-    return Estimate(value, *sample.bounded(value, influence, newcombe), influence, areas)
+    return replace(sample.bounded(value, influence, newcombe), by_fold=areas)
 
 
 def plain_auroc(sample: Sample, scores: np.ndarray) -> Estimate:
@@ -251,7 +255,9 @@ def average_precision(sample: Sample, scores: np.ndarray) -> Estimate:
     if not areas:
         return unknown(sample, 0, 1)
     value, influence, n_cases = float(np.mean(areas)), influence / len(areas), sample.labels.sum()
-    return Estimate(value, *sample.bounded(value, influence, lambda a: a * (1 - a) / n_cases), influence, areas)
+    # Wilson's formula is far too wide for a difference. Half a misplaced case allows for errors that no one made.
+    error = np.sqrt(sample.factor * (influence @ influence + (0.5 / n_cases) ** 2))
+    return replace(sample.bounded(value, influence, lambda a: a * (1 - a) / n_cases), error=error, by_fold=areas)
 
 
 def sensitivity(sample: Sample, probabilities: np.ndarray) -> Estimate:
@@ -266,16 +272,17 @@ def _share(sample: Sample, hits: np.ndarray, members: np.ndarray) -> Estimate:
     """With Wilson's interval."""
     value, n = float(hits[members].mean()), members.sum()
     influence = members * (hits - value) / n
-    return Estimate(value, *sample.bounded(value, influence, lambda share: share * (1 - share) / n), influence)
+    return sample.bounded(value, influence, lambda share: share * (1 - share) / n)
 
 
 def brier(sample: Sample, probabilities: np.ndarray) -> Estimate:
     errors, n = (sample.labels - probabilities) ** 2, len(probabilities)
     value, is_case = float(errors.mean()), sample.labels == 1
     influence = (errors - np.where(is_case, errors[is_case].mean(), errors[~is_case].mean())) / n
-    if_calibrated = np.sum(probabilities * (1 - probabilities) * (1 - 2 * probabilities) ** 2) / n**2
-    low, high = sample.positive(value, max(influence @ influence, if_calibrated))
-    return Estimate(value, low, min(high, 1), influence)
+    chance = probabilities * (1 - probabilities) + 1e-12  # the variance of a label, if the probability is right
+    if_calibrated = 4 * chance @ (probabilities - np.average(probabilities, weights=chance)) ** 2 / n**2
+    found = sample.positive(value, influence, max(influence @ influence, if_calibrated))
+    return replace(found, high=min(found.high, 1))
 
 
 def predictive_values(sample: Sample, probabilities: np.ndarray, prevalence: float) -> tuple[Estimate, Estimate]:
@@ -289,7 +296,7 @@ def predictive_values(sample: Sample, probabilities: np.ndarray, prevalence: flo
         least, inverse_most = _least_ratio(right, wrong), _least_ratio(wrong, right)
         ratios = np.array([[right.value, least, 1], [wrong.value, 1, inverse_most]])
         value, low, high = prior * ratios[0] / (prior * ratios[0] + (1 - prior) * ratios[1])
-        return Estimate(value, low, high, right.influence - wrong.influence)
+        return replace(unknown(sample, low, high), value=value)
 
     positive, is_case = probabilities >= 0.5, sample.labels == 1
     return of_call(positive, is_case, prevalence), of_call(~positive, ~is_case, 1 - prevalence)
@@ -326,8 +333,7 @@ def partial_correlation(sample: Sample, predictions: np.ndarray) -> Estimate:
         return unknown(sample, -1, 1)
     share, influence = np.divide(shares, sum(shares)), influence / sum(shares)
     value, at_zero = float(np.clip(share @ correlations, -1, 1)), np.sum(share**2 / freedom)
-    ends = sample.bounded(value, influence, lambda r: at_zero * (1 - r**2) ** 2, lowest=-1)
-    return Estimate(value, *ends, influence, correlations)
+    return replace(sample.bounded(value, influence, lambda r: at_zero * (1 - r**2) ** 2, -1), by_fold=correlations)
 
 
 def correlation(sample: Sample, predictions: np.ndarray) -> Estimate:
@@ -345,14 +351,14 @@ def r_squared(sample: Sample, predictions: np.ndarray) -> Estimate:
     unexplained, n = errors.sum() / spread.sum(), len(errors)
     influence = (unexplained * spread - errors) / spread.sum()
     # The second term is chance in the labels' own mean, which is all that is left when a model predicts no more.
-    low, high = sample.positive(unexplained, influence @ influence * n / (n - 1) + (2 * unexplained / n) ** 2)
-    return Estimate(1 - unexplained, 1 - high, 1 - low, influence)
+    left = sample.positive(unexplained, influence, influence @ influence * n / (n - 1) + (2 * unexplained / n) ** 2)
+    return replace(left, value=1 - unexplained, low=1 - left.high, high=1 - left.low)
 
 
 def mean_absolute_error(sample: Sample, predictions: np.ndarray) -> Estimate:
     errors, n = np.abs(sample.labels - predictions), len(predictions)
     influence = (errors - errors.mean()) / np.sqrt(n * (n - 1))
-    return Estimate(errors.mean(), *sample.positive(errors.mean(), influence @ influence), influence)
+    return sample.positive(errors.mean(), influence, influence @ influence)
 
 
 def linear_slope(labels: np.ndarray, predictions: np.ndarray) -> float:
