@@ -34,9 +34,10 @@ bench: $(INSTALLED)
 docs: .venv/.installed-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-# After a change to the command line.
+# After a change to the command line or to a public docstring.
 generate: $(INSTALLED)
 	$(BIN)/python deploy/reference.py > docs/reference.md
+	$(BIN)/python deploy/reference.py api > docs/api.md
 	$(BIN)/mssmplus --bids-exec-spec > deploy/mssmplus.json
 
 lock: $(INSTALLED)

@@ -1,8 +1,14 @@
-"""Print docs/reference.md from the argument parsers."""
+"""Print docs/reference.md from the argument parsers or, given "api", docs/api.md from the docstrings."""
 
 import argparse
+import inspect
+import re
+import sys
+import textwrap
 from collections.abc import Iterator
+from typing import Any
 
+import mssmplus_app as mp
 from mssmplus_app.app import arguments
 from mssmplus_app.app.arguments import STATUSES
 from mssmplus_app.demo import cli as demo
@@ -34,5 +40,35 @@ def meaning(action: argparse.Action) -> str:
     return f"{action.help}{bounds}".replace("<", "&lt;")
 
 
+def api_page() -> Iterator[str]:
+    yield "# Python reference\n\n<!-- Written by `make generate` from the docstrings. -->\n"
+    yield "[Use MSSM+ from Python](python.md) introduces these names, and says what the examples assume."
+    for name in sorted(mp.__all__, key=lambda name: (name[0].isupper(), name)):
+        yield from entry(f"## `{name}`", f"mp.{name}", own := getattr(mp, name))
+        for method, function in vars(own).items() if inspect.isclass(own) else ():
+            if inspect.isfunction(function) and "\nExamples\n" in (inspect.getdoc(function) or ""):
+                yield from entry(f"### `{name}.{method}`", method, function)
+
+
+def entry(heading: str, call: str, documented: Any) -> Iterator[str]:
+    yield f"\n{heading}\n"
+    if inspect.isfunction(documented) or hasattr(documented, "get_params"):
+        parameters = (each for each in inspect.signature(documented).parameters.values() if each.name != "self")
+        yield f"    {call}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}\n"
+    text = (inspect.getdoc(documented) or "").replace("``", "`")
+    introduction, *sections = re.split(r"\n+(\w[\w ]*)\n-{4,}\n", text)
+    yield introduction
+    for title, body in zip(sections[::2], sections[1::2], strict=True):
+        yield f"\n**{title}**\n"
+        if title == "Examples":
+            yield f"```pycon\n{body}\n```"
+        elif title in ("Parameters", "Returns", "Attributes", "Raises"):
+            for head, meaning in re.findall(r"(?m)^(\S.*)((?:\n +.*|\n(?=\n ))*)", body):
+                names, _, kind = head.partition(" : ")
+                yield textwrap.shorten(f"- `{names}`{f' ({kind})' * bool(kind)}{':' * bool(meaning)} {meaning}", 10**4)
+        else:
+            yield body
+
+
 if __name__ == "__main__":
-    print(*page(), sep="\n")
+    print(*(api_page() if sys.argv[1:] == ["api"] else page()), sep="\n")

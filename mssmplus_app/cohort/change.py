@@ -21,6 +21,7 @@ from mssmplus_app.io.template import Template
 from mssmplus_app.messages import InputError, listing
 from mssmplus_app.work.jobs import Job, fingerprint
 
+GIVE_TIMES = "Give a date (acq_time or EXAMDATE) or an age for each visit, in the sessions tables or with --phenotype."
 SCANNER = ["site", "vendor", "scanner", "field_strength", "software"]
 LEAST_YEARS = 1 / 12  # over less time, a yearly change would be the noise of a rescan, many times enlarged
 RATIOS = np.logspace(-3, 3, 61)  # of the variance of true slopes to the noise variance, per year squared
@@ -35,7 +36,7 @@ def unusable_visits(scans: pd.DataFrame) -> pd.Series:
     if untimed[repeated := person.duplicated(keep=False)].mean() > 0.5:
         raise InputError(
             f"--change needs each visit's time, which is unknown for {listing(scans['scan'][repeated & untimed], 4)}. "
-            "Give dates (acq_time or EXAMDATE) or an age for each visit, in the sessions tables or with --phenotype."
+            + GIVE_TIMES
         )
     reasons, timed = pd.Series("the visit has no time", scans.index, object).where(untimed, None), scans[~untimed]
     setup = timed.groupby(["participant_id", *SCANNER], dropna=False, sort=False).ngroup()

@@ -3,18 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 
+from mssmplus_app.cohort.change import GIVE_TIMES
+from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.conditions import Condition, counted, is_one_of
 from mssmplus_app.cohort.phenotype import Phenotypes
 from mssmplus_app.messages import Exit, InputError, count, listing
 from mssmplus_app.options import DEFAULT_GROUPS, DEFAULT_WITHIN_YEARS, QuestionOptions
-
-if TYPE_CHECKING:
-    from mssmplus_app.cohort.cohort import Cohort
 
 A_DAY = 1 / 365  # three calendar years are 1,095 or 1,096 days
 
@@ -45,7 +44,7 @@ class Outcome:
         """For ``analysis.json`` and a saved model."""
         return {"option": self.option, "kind": self.kind, "name": self.name, "groups": self.groups}
 
-    def label(self, table: pd.DataFrame, cohort: "Cohort") -> tuple[pd.Series, pd.Series]:
+    def label(self, table: pd.DataFrame, cohort: Cohort) -> tuple[pd.Series, pd.Series]:
         """Each row's label, and what to say of the rows that have none."""
         raise NotImplementedError
 
@@ -58,7 +57,7 @@ class Outcome:
                     "give a table with --phenotype."
                 )
 
-    def notes(self, table: pd.DataFrame, cohort: "Cohort") -> Iterator[str]:
+    def notes(self, table: pd.DataFrame, cohort: Cohort) -> Iterator[str]:
         """What a reader should know of the people who got a role."""
         yield from ()
 
@@ -85,7 +84,7 @@ class Score(Outcome):
     def columns(self) -> tuple[str, ...]:
         return (self.name,)
 
-    def label(self, table: pd.DataFrame, cohort: "Cohort") -> tuple[pd.Series, pd.Series]:
+    def label(self, table: pd.DataFrame, cohort: Cohort) -> tuple[pd.Series, pd.Series]:
         numbers = pd.to_numeric(table[self.name], errors="coerce").astype(float)
         if (texts := table.loc[numbers.isna() & table["reason"].isna(), self.name].dropna()).size:
             raise InputError(
@@ -109,7 +108,7 @@ class _Levels(Outcome):
     def diagnoses(self) -> tuple[str, ...]:
         return tuple(each.value for each in self.conditions if each.column == "diagnosis")
 
-    def label(self, table: pd.DataFrame, cohort: "Cohort") -> tuple[pd.Series, pd.Series]:
+    def label(self, table: pd.DataFrame, cohort: Cohort) -> tuple[pd.Series, pd.Series]:
         met = {each: each.holds(table) for each in self.conditions}
         for first, second in combinations(self.conditions, 2):
             if (both := met[first] & met[second]).any() or first == second:
@@ -143,7 +142,7 @@ class Groups(_Levels):
     def name(self) -> str:  # type: ignore[override]
         return " and ".join(self.groups)
 
-    def notes(self, table: pd.DataFrame, cohort: "Cohort") -> Iterator[str]:
+    def notes(self, table: pd.DataFrame, cohort: Cohort) -> Iterator[str]:
         if self.columns != ("diagnosis",):
             return
         used = table[table["role"] != "excluded"].drop_duplicates("participant_id")
@@ -200,7 +199,7 @@ class Conversion(Outcome):
     def record(self) -> dict[str, Any]:
         return super().record | {"from": self.start, "to": self.end, "within": self.within}
 
-    def label(self, table: pd.DataFrame, cohort: "Cohort") -> tuple[pd.Series, pd.Series]:
+    def label(self, table: pd.DataFrame, cohort: Cohort) -> tuple[pd.Series, pd.Series]:
         """Time counts from the first scan that can be used, at which the diagnosis must still be the first one."""
         starts = is_one_of(table["diagnosis"], self.start)
         if (starts & is_one_of(table["diagnosis"], self.end)).any():
@@ -232,8 +231,10 @@ class Conversion(Outcome):
     def require(self, table: pd.DataFrame, census: Phenotypes) -> None:
         super().require(table, census)
         _require_someone_meets(Condition("diagnosis", "=", self.start), table, "--converts")
+        if table["years"].isna().all():
+            raise InputError(f"--converts needs the time of each visit, and no visit has one. {GIVE_TIMES}")
 
-    def notes(self, table: pd.DataFrame, cohort: "Cohort") -> Iterator[str]:
+    def notes(self, table: pd.DataFrame, cohort: Cohort) -> Iterator[str]:
         around = _visits_around(table[(table["role"] != "excluded")], cohort.visits(self.diagnoses))
         if later := _named(around[(around["label"] == 0) & is_one_of(around["diagnosis"], self.end)]):
             yield f"These controls were diagnosed {self.end} after {self.within:g} years, and stay controls: {later}."

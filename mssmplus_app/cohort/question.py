@@ -31,7 +31,54 @@ log = logging.getLogger(__name__)
 
 
 def ask(cohort: Cohort, *, need_labels: bool = True, categories: tuple[str, ...] = (), **options: Any) -> "Question":
-    """Say who in a cohort answers a question. No feature file is read yet."""
+    """Say what is asked of a cohort, and find out who can answer it. No feature file is read yet.
+
+    Every analysis takes the result in place of a cohort, or takes these keywords itself and calls this function.
+
+    Parameters
+    ----------
+    cohort : Cohort
+    groups : (str, str), default ("AD", "CN")
+        The cases and the controls. Each is a diagnosis, a comma list of diagnoses, or a condition such as
+        ``"AV45>1.11"``.
+    outcome : str, optional
+        A column of numbers, in place of ``groups``.
+    trend : sequence of str, optional
+        Three or more diagnoses, which count as 0, 1, 2 and so on, in place of ``groups``.
+    converts : (str, str), optional
+        Compare the people with the first diagnosis who get the second with those who do not.
+    within : float, default 3
+        The time limit of ``converts``, in years.
+    interaction : str, optional
+        Map how the effect depends on this column, which holds a number or two categories.
+    change : bool, default False
+        Ask the question of each person's yearly change.
+    where : str or sequence of str, optional
+        Conditions that every scan must meet.
+    covariates : sequence of str, optional
+        The columns that are held equal. By default these are age, sex, vendor, site, field strength and software,
+        where they are known and vary.
+    features : str or sequence of str, optional
+        The feature sets. By default they are those that the cohort was loaded with.
+    need_labels : bool, default True
+        If false, people without an outcome or a covariate take part too, as they do when a model scores them.
+    categories : tuple of str, optional
+        Columns whose values are categories even if they are digits.
+    **options
+        ``min_age``, ``max_age``, ``holdout``, ``age_degree``, ``harmonize``, ``baseline``, ``subgroups``,
+        ``leave_out``, ``describe``, ``protocol`` and ``seed``, as the command's options of those names.
+
+    Returns
+    -------
+    Question
+
+    Examples
+    --------
+    >>> mp.ask(cohort, groups=("AD", "CN"))
+    <Question about AD and CN: 60 people>
+    >>> mp.ask(cohort, outcome="MMSE", where="sex=F").people["sex"].unique().tolist()
+    ['F']
+    """
     if not isinstance(cohort, Cohort):
         raise TypeError(f"A question is asked of a Cohort, from load_cohort, and not of a {type(cohort).__name__}.")
     asked = QuestionOptions(**split_options(options, QuestionOptions)[0])
@@ -66,7 +113,25 @@ def _stream_for_change(cohort: Cohort) -> tuple[Cohort, tuple[str, ...]]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Question:
-    """What is asked of a cohort, and of whom. ``ask`` makes one."""
+    """What is asked of a cohort, and of whom. ``ask`` makes one.
+
+    Attributes
+    ----------
+    table : DataFrame
+        Every scan with its ``role`` and, if it is excluded, the ``reason``, as in ``cohort.tsv``.
+    people : DataFrame
+        One row for each person who takes part. ``label`` is the outcome: 1 for a case and 0 for a control, or a number.
+    covariates : tuple of str
+        The columns that are held equal.
+
+    Examples
+    --------
+    >>> question = mp.ask(cohort)
+    >>> question.people["label"].value_counts().to_dict()
+    {0.0: 36, 1.0: 24}
+    >>> print(question.summary())
+    People used: 60, with one scan each. ...
+    """
 
     cohort: Cohort
     asked: QuestionOptions
@@ -166,6 +231,7 @@ class Question:
         return self.outcome.record | extras | {"baseline": self.options.baseline or ()}
 
     def summary(self) -> str:
+        """The counts by group, the exclusions by reason and the notes, as the command prints them."""
         return self.roles.summary()
 
     def require(self, folds: int | None = None) -> None:

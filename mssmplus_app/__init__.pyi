@@ -1,0 +1,17 @@
+from .cohort.cohort import Cohort as Cohort
+from .cohort.cohort import load_cohort as load_cohort
+from .cohort.question import Question as Question
+from .cohort.question import ask as ask
+from .maps.effects import Effect as Effect
+from .maps.effects import map_effect as map_effect
+from .messages import InputError as InputError
+from .models.cross_validation import CrossValidation as CrossValidation
+from .models.cross_validation import cross_validate as cross_validate
+from .models.experiments import ablate as ablate
+from .models.experiments import sweep as sweep
+from .models.trained import TrainedModel as TrainedModel
+from .models.trained import load_model as load_model
+from .models.vendors import compare_vendors as compare_vendors
+from .reports.figures import plot_map as plot_map
+
+__version__: str
