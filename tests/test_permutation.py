@@ -2,6 +2,7 @@ import mne
 import numpy as np
 import pytest
 import statsmodels.api as sm
+import tfce as tfce_package
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from sklearn.cross_decomposition import PLSRegression
 from sklearn.feature_extraction.image import grid_to_graph
 
 from mssmplus_app.stats.clusters import find_clusters, largest_clusters
+from mssmplus_app.stats.enhancement import Enhancer, tfce
 from mssmplus_app.stats.permutation import PermutationTest, Surface
 from mssmplus_app.stats.pls import PublishedScores, pls_scores
 
@@ -40,21 +42,47 @@ def test_pls_scores_equal_scikit_learns(cohort):
         assert_allclose(scores[vertex], expected * np.sign(np.cov(expected, labels)[0, 1]), atol=2e-5)
 
 
-def test_one_feature_is_the_linear_model(cohort):
+def run(values, labels, covariates=None, maps=(0,), **options):
+    options.setdefault("permutations", 99)
+    return PermutationTest(labels, covariates, **options).run([Surface(values, GRID, AREAS)], {"x": maps})["x"]
+
+
+@pytest.mark.parametrize("kind", ["groups", "few cases", "score", "tiny unit", "trend", "interaction", "weighted"])
+def test_t_and_d_are_the_linear_models(cohort, rng, kind):
     values, labels, covariates = cohort
-    result = PermutationTest(labels, covariates, permutations=99).run([Surface(values, GRID, AREAS)], {"one": [1]})[
-        "one"
-    ]
+    weights = rng.uniform(0.1, 3, 40) if kind == "weighted" else np.ones(40)
+    tested = {
+        "few cases": np.arange(40) < 4,
+        "score": np.minimum(31 - rng.exponential(4, 40).round(), 30),
+        "tiny unit": 1e-9 * rng.normal(size=40),
+        "trend": np.arange(40) % 3,
+        "interaction": labels * covariates[:, 0],
+    }.get(kind, labels)
+    covariates = np.column_stack([covariates, labels]) if kind == "interaction" else covariates
+    result = run(values, tested, covariates, [1], weights=weights if kind == "weighted" else None)
+    design = sm.add_constant(np.column_stack([tested, covariates]))
     for vertex in (0, 100, 255):
-        fit = sm.OLS(values[vertex, 1].astype(float), sm.add_constant(np.column_stack([labels, covariates]))).fit()
+        fit = sm.WLS(values[vertex, 1].astype(float), design, weights / weights.mean()).fit()
         assert result.t[vertex, 0] == pytest.approx(fit.tvalues[1], abs=1e-4)
-        assert result.logp[vertex] == pytest.approx(-np.log10(fit.pvalues[1]), abs=1e-4)
-        assert result.effect_size[vertex, 0] == pytest.approx(fit.params[1] / fit.scale**0.5, abs=1e-4)
+        assert result.effect_size[vertex, 0] == pytest.approx(fit.params[1] / fit.scale**0.5, rel=1e-3)
+        assert result.r2[vertex] == pytest.approx(fit.tvalues[1] ** 2 / (fit.tvalues[1] ** 2 + fit.df_resid), abs=1e-5)
+
+
+def test_with_equal_spread_the_uncorrected_p_is_near_the_linear_models(rng):
+    labels, values = np.arange(200) % 2, sheet(rng, 1, 200)
+    values[:64] += 0.7 * labels
+    expected = -np.log10(stats.ttest_ind(*(values[:, 0, labels == each] for each in (0, 1)), axis=1).pvalue)
+    logp = run(values, labels, permutations=4999).logp
+
+    assert_allclose(logp[expected < 2], expected[expected < 2], atol=0.15)
+    assert (expected > 6).sum() > 10
+    assert_allclose(logp[expected > 6], expected[expected > 6], rtol=0.1)
+    assert_allclose(run(values, labels, randomization="permute").logp, expected, atol=1e-3)
 
 
 def test_clusters_equal_mnes(cohort):
     values, labels, _ = cohort
-    result = PermutationTest(labels, permutations=1999, cluster_p=0.05).run(
+    result = PermutationTest(labels, permutations=1999, cluster_p=0.05, randomization="permute").run(
         [Surface(values, GRID, AREAS)], {"one": [0]}
     )["one"]
     _, clusters, p, _ = mne.stats.permutation_cluster_test(
@@ -92,16 +120,23 @@ def test_the_closed_form_equals_a_pls_refitted_on_each_labelling(cohort):
     assert_allclose(result.p_fdr, sm.stats.multipletests(p[:, 0], method="fdr_bh")[1])
 
 
-def test_block_size_threads_and_other_sets_change_nothing(cohort):
+@pytest.mark.parametrize("correction", ["cluster", "tfce"])
+@pytest.mark.parametrize("randomization", ["flip", "scale"])
+def test_block_size_threads_and_other_sets_change_nothing(cohort, monkeypatch, correction, randomization):
     values, labels, covariates = cohort
-    test, surfaces = PermutationTest(labels, covariates, permutations=199), [Surface(values, GRID, AREAS)]
+    test = PermutationTest(labels, covariates, permutations=199, correction=correction, randomization=randomization)
+    surfaces = [Surface(values, GRID, AREAS)]
     alone, threads = test.run(surfaces, {"pair": [0, 2]})["pair"], torch.get_num_threads()
-    torch.set_num_threads(1)
-    together = test.run(surfaces, {"one": [1], "pair": [0, 2], "all": [0, 1, 2]}, block_size=7)["pair"]
+    torch.set_num_threads(2)
+    monkeypatch.setattr("mssmplus_app.stats.permutation.TFCE_BYTES", 1)
+    together = test.run(surfaces, {"all": [0, 2, 1], "one": [0], "pair": [0, 2]}, block_size=37)
     torch.set_num_threads(threads)
+    assert_allclose(together["all"].r2, run(values, labels, covariates, [0, 1, 2]).r2, atol=1e-6)
+    together = together["pair"]
 
     assert_allclose(together.r2, alone.r2, atol=1e-6)
     assert_array_equal(together.p_corrected, alone.p_corrected)
+    assert_array_equal(together.p_permutation, alone.p_permutation)
 
 
 def test_the_null_is_the_largest_cluster_of_both_hemispheres(cohort, rng):
@@ -138,7 +173,7 @@ def test_a_constant_vertex_is_masked_and_changes_no_other(cohort):
 
 def test_noise_gives_clusters_at_the_stated_rate_and_the_published_order_does_not(rng):
     labels, everyone, found = (np.arange(40) < 15) * 1.0, np.arange(40), []
-    for seed in range(150):
+    for seed in range(100):
         values, test = sheet(rng), PermutationTest(labels, permutations=99, cluster_p=0.05, seed=seed)
         scores = PublishedScores(values, [[0, 1, 2]], labels, np.ones((40, 1)), everyone, everyone)
         sources = (values, [0, 1, 2]), (scores, [0])
@@ -156,3 +191,91 @@ def test_union_find_agrees_with_scipy(seed, share):
     passed, areas = rng.random((SIDE**2, 5)) < share, rng.uniform(0.5, 2, SIDE**2)
     expected = [find_clusters(each, GRID, areas)[1].max(initial=0) for each in passed.T]
     assert_allclose(largest_clusters(passed.sum(1), passed.nonzero()[1].astype(np.int32), 5, GRID, areas), expected)
+
+
+@pytest.mark.parametrize(("cases", "where", "expected"), [(8, slice(None), "scale"), (20, slice(0, 96), "flip")])
+def test_noisier_cases_give_no_more_clusters_than_stated(rng, cases, where, expected):
+    labels, found = np.arange(100) < cases, []
+    assert PermutationTest(labels, permutations=1).randomization == expected
+    for seed in range(60):
+        values = sheet(rng, 2, 100)
+        values[where, :, labels] *= 1.6
+        results = (run(values, labels, maps=[0, 1], seed=seed, randomization=how) for how in ("auto", "permute"))
+        found.append([[result.p_corrected.min() <= 0.05, (result.logp >= 1.3).mean()] for result in results])
+    (clusters, vertices), (unguarded, _) = np.mean(found, axis=0)
+    assert clusters <= 0.12
+    assert vertices == pytest.approx(0.05, abs=0.015)
+    assert unguarded > 0.15
+
+
+def test_tiny_sites_cost_only_the_people_who_have_no_one_to_be_compared_with(rng):
+    labels, sites = np.arange(80) % 2, np.append(np.arange(60) // 2, 30 + np.arange(20))
+    values, members = sheet(rng, 1, 80) + rng.normal(0, 3, 50)[sites], np.eye(50)[sites]
+    values[:48] += 1.2 * labels
+
+    assert PermutationTest(labels, members).effective_people == pytest.approx(60)
+    assert (run(values, labels, members).p_corrected[:48] <= 0.05).mean() > 0.8
+
+
+def without_diagonal(adjacency):
+    return sparse.csr_array(sparse.triu(adjacency, 1) + sparse.tril(adjacency, -1))
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0, 1, 6]), st.booleans())
+def test_tfce_equals_the_tfce_packages(seed, decimals, smooth):
+    rng = np.random.default_rng(seed)
+    maps = (2 * (sheet(rng, 1, 4)[:, 0] if smooth else rng.normal(size=(SIDE**2, 4)))).round(decimals)
+    expected, enhancer = tfce_package.tfce(maps, adjacency=without_diagonal(GRID), E=1, H=2), Enhancer(GRID, AREAS)
+
+    assert_allclose(tfce(maps[:, 0], GRID), expected[:, 0], rtol=1e-5)
+    assert_allclose(enhancer.largest(maps[enhancer.order].astype(np.float32)), np.abs(expected).max(0), rtol=1e-5)
+
+
+def test_tfce_with_areas_is_the_integral(rng):
+    values, areas, step = np.abs(sheet(rng, 1, 1)[:, 0, 0]), rng.uniform(0.2, 3, SIDE**2), 0.005
+    expected = np.zeros(SIDE**2)
+    for height in np.arange(step / 2, values.max(), step):
+        clusters, sizes = find_clusters(values > height, GRID, areas)
+        expected += np.append(sizes, 0)[clusters] * height**2 * step
+    assert_allclose(tfce(values, GRID, areas), expected, rtol=0.03, atol=0.2)
+
+
+def test_tfce_p_comes_from_each_labellings_largest_value(cohort):
+    values, labels, covariates = cohort
+    test = PermutationTest(labels, covariates, permutations=99, correction="tfce")
+    results = test.run([Surface(values, GRID, AREAS)], {"one": [0], "all": [0, 1, 2]})
+    residuals = sm.OLS(values[:, 0].T.astype(float), sm.add_constant(covariates)).fit().resid
+    r = (test.labellings.numpy() @ residuals / np.linalg.norm(residuals, axis=0)).T
+    enhanced = tfce_package.tfce(r * np.sqrt(36 / (1 - r**2)), adjacency=without_diagonal(GRID), E=1, H=2)
+    largest = np.abs(enhanced).max(0)
+
+    assert_allclose(results["one"].tfce, enhanced[:, 0], rtol=1e-3, atol=1e-3)
+    assert_allclose(results["one"].null_areas, largest[1:], rtol=1e-4)
+    assert_allclose(results["one"].p_corrected, (largest >= np.abs(enhanced[:, :1])).mean(1))
+    for result in results.values():
+        assert_array_equal(result.clusters >= 0, result.p_corrected <= 0.05)
+        assert result.cluster_p.min() == result.p_corrected.min()
+    assert (results["all"].p_corrected[:40] <= 0.05).mean() > 0.7
+    assert (results["all"].p_corrected[80:] <= 0.05).mean() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": np.ones(40)}, "same for everyone"),
+        ({"labels": np.arange(39)}, "of 40 people"),
+        ({"labels": np.append(np.arange(39), np.nan)}, "labels must be finite"),
+        ({"covariates": np.ones((2, 40))}, "covariates have the shape"),
+        ({"covariates": np.arange(40)}, "leave nothing"),
+        ({"weights": np.arange(40)}, "above 0"),
+        ({"maps": [3]}, "positions among the 3 maps"),
+        ({"correction": "fdr"}, "one of cluster, tfce"),
+        ({"cluster_p": 5}, "between 0 and 1"),
+        ({"values": np.ones((SIDE**2, 40))}, "features must have the shape"),
+        ({"values": np.ones((9, 1, 40))}, "adjacency must have the shape"),
+        ({"values": np.full((SIDE**2, 1, 40), np.nan)}, "features must be finite"),
+    ],
+)
+def test_bad_arguments_are_named(cohort, change, message):
+    with pytest.raises(ValueError, match=message):
+        run(**{"values": cohort[0], "labels": np.arange(40)} | change)

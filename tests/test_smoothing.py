@@ -35,3 +35,15 @@ def test_any_graph_gives_repeated_neighbour_means(seed, steps, n_maps, density):
     maps[~mask] = np.nan
 
     assert_allclose(Smoother(sparse.csr_array(upper | upper.T), mask, steps)(maps), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("kind", [bool, int, float])
+def test_a_mask_of_zeros_and_ones_is_a_mask(kind):
+    line = sparse.eye_array(4, k=1) + sparse.eye_array(4, k=-1)
+    assert_allclose(Smoother(line, np.array([1, 1, 1, 0], kind), 1)([0, 6, 0, 9]), [3, 2, 3, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(("mask", "steps"), [([0, 1, 2, 3], 1), ([1, 1, 1], 1), ([1] * 4, -1), ([1] * 4, 1.5)])
+def test_indices_a_short_mask_and_odd_steps_are_refused(mask, steps):
+    with pytest.raises(ValueError, match="must be"):
+        Smoother(sparse.eye_array(4, k=1), mask, steps)

@@ -1,51 +1,117 @@
-"""The diagnosis and its permutations, freed of the covariates."""
+"""The tested variable and its random stand-ins, freed of the covariates.
+
+A *labelling* is one such vector of unit length. How the stand-ins are drawn decides when the test is valid:
+
+``flip``
+    Each person's value keeps its size and gets a random sign. A person who weighs much in the observed comparison
+    weighs as much in every random one, so the null holds however the noise differs between people, places and sites.
+``scale``
+    The values are permuted, and each person's maps are first scaled to one size. It is for a comparison that rests
+    on so few people that their signs have too few patterns.
+``permute``
+    The values are permuted, and nothing else. It is valid only if everyone's noise is alike.
+"""
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import linalg
 
-from mssmplus_app.stats.refitting import LANES
 from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import as_float32, inverse_spread
 
+LANES = 64  # labellings that are worked out together
+RANDOMIZATIONS = ("auto", "flip", "scale", "permute")
+FEWEST_TO_FLIP = 15  # with fewer people, flipping found the caudate's planted effects much less often than permuting
+
 
 class Labellings:
-    """``rows`` (1 + count, n_people) have unit length, and the observed one first; ``padded`` adds rows of zeros."""
+    """``rows`` (1 + count, n_people) hold the observed labelling first. ``spare`` rows are further random ones.
+
+    With weights, every person's values are multiplied by the root of their weight, as in weighted least squares.
+    """
 
     def __init__(
         self,
-        labels: np.ndarray,
-        covariates: np.ndarray | None,
-        strata: np.ndarray | None,
+        labels: ArrayLike,
+        covariates: ArrayLike | None,
+        strata: ArrayLike | None,
+        weights: ArrayLike | None,
+        *,
         count: int,
+        spare: int,
+        randomization: str,
         rng: np.random.Generator,
-        device: torch.device,
     ) -> None:
-        n = len(labels)
-        nuisance = linalg.orth(np.column_stack([np.ones(n), np.empty((n, 0)) if covariates is None else covariates]))
-        residual = labels - nuisance @ (nuisance.T @ labels)
-        self.degrees_of_freedom, self.length = n - nuisance.shape[1] - 1, float(np.linalg.norm(residual))
-        if self.degrees_of_freedom < 1 or not self.length > 1e-6:
-            raise ValueError("the covariates leave no difference between the groups to test")
-        self._nuisance, shuffled = as_float32(nuisance, device), _shuffles(residual, strata, count, rng)
-        self.padded = torch.zeros(-(-len(shuffled) // LANES) * LANES, n, device=device)
-        self.rows = self.padded[: len(shuffled)]
-        for some in spans(len(shuffled), 1024):
-            residuals, levels = self.residualize(as_float32(shuffled[some], device))
-            self.rows[some] = residuals * inverse_spread(residuals.norm(dim=1), levels)[:, None]
+        labels, covariates, groups, roots = _checked(labels, covariates, strata, weights)
+        nuisance = linalg.orth(np.column_stack([roots, roots[:, None] * covariates]))
+        centred = roots * (labels - np.average(labels, weights=roots**2))
+        residual = centred - nuisance @ (nuisance.T @ centred)
+        self.degrees_of_freedom, self.length = len(labels) - nuisance.shape[1] - 1, float(np.linalg.norm(residual))
+        if self.degrees_of_freedom < 1 or not self.length > 1e-6 * np.linalg.norm(centred):
+            raise ValueError("the covariates leave nothing of the tested variable to test")
+        self.effective_people = len(labels) * self.length**2 / float(centred @ centred)
+        self._nuisance, self._roots = as_float32(nuisance), None if weights is None else as_float32(roots)
+        if randomization == "auto":
+            members = roots[:, None] * (groups[:, None] == np.unique(groups))
+            # Flips take no notice of strata, which is right only if the covariates have removed their means.
+            held_equal = np.allclose(members, nuisance @ (nuisance.T @ members), atol=1e-6)
+            randomization = (
+                "flip" if held_equal and 1 / np.sum((residual / self.length) ** 4) >= FEWEST_TO_FLIP else "scale"
+            )
+        self.randomization = randomization
+        self.padded = self._draw(residual, groups, 1 + count, rng)
+        self.rows, self.spare = self.padded[: 1 + count], self._draw(residual, groups, 1 + spare, rng)[1 : 1 + spare]
 
     def residualize(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """What the covariates leave along the last axis, and the length of the mean, which sets its rounding."""
         mean = values.mean(-1, keepdim=True)
-        rows = (values - mean).flatten(0, -2)
-        residuals = rows.addmm_(rows @ self._nuisance, self._nuisance.T, alpha=-1).view(values.shape)
-        return residuals, mean[..., 0] * values.shape[-1] ** 0.5
+        centred = values - mean
+        if self._roots is not None:
+            centred *= self._roots
+        return self.project(centred), mean[..., 0] * values.shape[-1] ** 0.5
+
+    def project(self, values: torch.Tensor) -> torch.Tensor:
+        """Take the covariates out of values that already carry the weights, in place."""
+        rows = values.view(-1, values.shape[-1])
+        return rows.addmm_(rows @ self._nuisance, self._nuisance.T, alpha=-1).view(values.shape)
+
+    def _draw(self, residual: np.ndarray, groups: np.ndarray, count: int, rng: np.random.Generator) -> torch.Tensor:
+        """The observed labelling and random ones, ``count`` in all, and rows of zeros up to a multiple of ``LANES``."""
+        padded = np.zeros((-(-count // LANES) * LANES, len(residual)), np.float32)
+        padded[:count], random = residual, padded[1:count]
+        if self.randomization == "flip":
+            random *= 2 * rng.integers(0, 2, random.shape, np.int8) - 1
+        else:
+            for group in np.unique(groups):
+                random[:, groups == group] = rng.permuted(random[:, groups == group], axis=1)
+        rows = torch.from_numpy(padded)
+        for some in spans(count, 1024):
+            left, _ = self.residualize(rows[some] if self._roots is None else rows[some] / self._roots)
+            rows[some] = left * inverse_spread(left.norm(dim=1), rows[some].norm(dim=1))[:, None]
+        return rows
 
 
-def _shuffles(values: np.ndarray, strata: np.ndarray | None, count: int, rng: np.random.Generator) -> np.ndarray:
-    """``values`` and then ``count`` permutations of them within each stratum."""
-    rows = np.tile(values.astype(np.float32), (count + 1, 1))
-    strata = np.zeros(len(values)) if strata is None else np.asarray(strata)
-    for stratum in np.unique(strata):
-        rows[1:, strata == stratum] = rng.permuted(rows[1:, strata == stratum], axis=1)
-    return rows
+def _checked(
+    labels: ArrayLike, covariates: ArrayLike | None, strata: ArrayLike | None, weights: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The labels, the covariates at a common size, the strata as numbers, and the roots of weights with mean 1."""
+    labels = np.asarray(labels, float)
+    if labels.ndim != 1:
+        raise ValueError(f"labels must have one value for each person, but their shape is {labels.shape}")
+    n = len(labels)
+    covariates = np.empty((n, 0)) if covariates is None else np.asarray(covariates, float)
+    groups = np.zeros(n) if strata is None else np.unique(np.asarray(strata), return_inverse=True)[1]
+    weights = np.ones(n) if weights is None else np.asarray(weights, float)
+    for name, values in {"labels": labels, "covariates": covariates, "strata": groups, "weights": weights}.items():
+        if values.shape[:1] != (n,) or values.ndim > 1 + (name == "covariates"):
+            raise ValueError(f"there are {n:,} labels, but {name} have the shape {values.shape}")
+        if not np.isfinite(values).all():
+            raise ValueError(f"{name} must be finite; leave out the people whose value is missing")
+    if not (weights > 0).all():
+        raise ValueError("weights must be above 0; leave out the people who should not count")
+    if len(np.unique(labels)) < 2:
+        raise ValueError("labels are the same for everyone, so there is nothing to test")
+    covariates = np.column_stack([covariates])
+    sizes = np.abs(covariates).max(0)
+    return labels, covariates / np.where(sizes > 0, sizes, 1), groups, np.sqrt(weights / weights.mean())

@@ -1,26 +1,48 @@
-"""Cluster-corrected maps of a group difference, with PLS refitted in every permutation (see ``refitting``)."""
+"""Maps of an effect, corrected for testing a whole surface by clusters or by TFCE.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+``labellings`` draws the null, ``vertexwise`` gives each labelling's statistic, and ``clusters`` and ``enhancement``
+turn those into each labelling's largest value. This module leads the tiles of a surface through them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from scipy import sparse, stats
 
-from mssmplus_app.stats.clusters import find_clusters, largest_clusters
-from mssmplus_app.stats.labellings import Labellings
-from mssmplus_app.stats.streaming import Features
-from mssmplus_app.stats.tensors import own_threads
-from mssmplus_app.stats.vertexwise import Columns, Vertexwise, joined
+from mssmplus_app.stats.clusters import find_clusters, largest_clusters, passing, tally
+from mssmplus_app.stats.enhancement import Enhancer
+from mssmplus_app.stats.labellings import LANES, RANDOMIZATIONS, Labellings
+from mssmplus_app.stats.streaming import Features, spans
+from mssmplus_app.stats.tensors import as_tensor, own_threads
+from mssmplus_app.stats.vertexwise import Moments, Vertexwise
 from mssmplus_app.surface.tiles import TILE_SIZE, Tile, plain_tiles
+
+CORRECTIONS = ("cluster", "tfce")
+TIE = 1 - 1e-5  # values of r² or TFCE that are closer than this differ by rounding
+TFCE_BYTES = 2**30  # TFCE needs a labelling's whole map, so it takes as many labellings at a time as fit into this
+TFCE_GROUP = 16  # labellings whose values at a vertex fill one cache line
+Columns = dict[str, np.ndarray]  # what is kept of one feature set, vertex after vertex
 
 
 @dataclass(frozen=True)
 class Surface:
-    """Smoothed ``features`` (n_vertices, n_maps, n_people), which vertices touch, and each one's area.
+    """Smoothed maps on one mesh.
 
-    With ``tiles``, the features are their coefficients. Only what is ``usable`` (n_vertices, n_maps) is tested.
+    Parameters
+    ----------
+    features : shape (n_vertices, n_maps, n_people)
+        Finite values. Any object will do that has a ``shape`` and returns an array when sliced by vertex.
+    adjacency : sparse, shape (n_vertices, n_vertices)
+        Which vertices touch.
+    areas : shape (n_vertices,)
+    tiles : sequence of Tile, optional
+        If given, the features are the coefficients that ``surface.tiles.compress`` made with these tiles.
+    usable : bool, shape (n_vertices, n_maps), optional
+        What to test. By default, all that varies between people.
     """
 
     features: Features
@@ -29,31 +51,38 @@ class Surface:
     tiles: Sequence[Tile] | None = None
     usable: np.ndarray | None = None
 
+    def __post_init__(self) -> None:
+        shape = self.features.shape
+        if len(shape) != 3 or (self.tiles and self.tiles[-1].rows.stop != shape[0]):
+            rows = f"{self.tiles[-1].rows.stop:,} rows of the tiles" if self.tiles else "vertices"
+            raise ValueError(f"features must have the shape ({rows}, maps, people), not {shape}")
+        n = sum(len(tile.vertices) for tile in self.tiles) if self.tiles else shape[0]
+        for name, expected in {"adjacency": (n, n), "areas": (n,), "usable": (n, shape[1])}.items():
+            if (given := getattr(self, name)) is not None and np.shape(given) != expected:
+                raise ValueError(f"{name} must have the shape {expected} to fit the features, not {np.shape(given)}")
+
 
 @dataclass(frozen=True)
 class GroupMap:
-    """One feature set's result, over the vertices of all surfaces in turn."""
+    """One feature set's result, over the vertices of all surfaces in turn.
+
+    ``t`` and ``effect_size`` are the ordinary linear model's, or the weighted one's. All p-values come from the random
+    labellings. Under TFCE a cluster is a connected piece of significant vertices, and its p is their smallest.
+    """
 
     tested: np.ndarray  # False where one of the set's maps does not vary
     r2: np.ndarray
-    logp: np.ndarray  # -log10 p: from t for one map, from the permutations for several
+    logp: np.ndarray  # -log10 of the uncorrected p
     p_permutation: np.ndarray
-    t: np.ndarray  # (n_vertices, n_maps), each map on its own; positive where cases are higher
-    effect_size: np.ndarray  # (n_vertices, n_maps): Cohen's d, adjusted for the covariates
+    p_corrected: np.ndarray  # 1 outside clusters, unless the correction is TFCE
+    t: np.ndarray  # (n_vertices, n_maps), each map on its own; positive where it rises with the label
+    effect_size: np.ndarray  # (n_vertices, n_maps): the slope over the residual SD; for two groups, Cohen's d
     weights: np.ndarray  # (n_vertices, n_maps), of the PLS component
     clusters: np.ndarray  # counted from 0; -1 outside
     cluster_areas: np.ndarray
-    null_areas: np.ndarray  # each permutation's largest cluster over all surfaces
-
-    @property
-    def cluster_p(self) -> np.ndarray:
-        smaller = np.searchsorted(np.sort(self.null_areas), self.cluster_areas * (1 - 1e-9))
-        return (1 + len(self.null_areas) - smaller) / (1 + len(self.null_areas))
-
-    @property
-    def p_corrected(self) -> np.ndarray:
-        """Each vertex's cluster's p; 1 outside clusters."""
-        return np.append(self.cluster_p, 1.0)[self.clusters]
+    cluster_p: np.ndarray
+    null_areas: np.ndarray  # each random labelling's largest cluster, or TFCE value, over all surfaces
+    tfce: np.ndarray | None = None
 
     @property
     def p_fdr(self) -> np.ndarray:
@@ -63,85 +92,310 @@ class GroupMap:
 
 
 class PermutationTest:
-    """``labels`` are 1 for cases, ``covariates`` (n_people, k) need no intercept; people swap within ``strata``."""
+    """Tests at every vertex whether maps follow a variable, with covariates held equal.
+
+    Parameters
+    ----------
+    labels : shape (n_people,)
+        1 for cases and 0 for controls, or any number: a score, a stage, the product of an interaction.
+    covariates : shape (n_people, k), optional
+        They need no intercept.
+    strata : shape (n_people,), optional
+        People are swapped only within these. They are not needed for sites that are among the covariates.
+    weights : shape (n_people,), optional
+        Each person's precision, as in weighted least squares.
+    permutations : int
+    correction : {"cluster", "tfce"}
+    cluster_p : float
+        The uncorrected p at which a vertex joins a cluster. TFCE does not use it.
+    alpha : float
+        The corrected p at which a vertex joins a cluster under TFCE.
+    randomization : {"auto", "flip", "scale", "permute"}
+        ``auto`` flips signs, or scales and permutes if the comparison rests on few people. Both allow groups to differ
+        in spread. ``permute`` does not, and takes one map's uncorrected p from t.
+    seed : int
+
+    Attributes
+    ----------
+    randomization : str
+        The one that is used.
+    effective_people : float
+        How many people would give the same precision if the covariates were unrelated to the labels.
+
+    Examples
+    --------
+    >>> from scipy import sparse
+    >>> line = sparse.csr_array(sparse.eye_array(50, k=1) + sparse.eye_array(50, k=-1))
+    >>> labels, values = np.arange(40) % 2, np.random.default_rng(0).normal(size=(50, 1, 40))
+    >>> values[10:15] += 2 * labels
+    >>> test = PermutationTest(labels, permutations=999)
+    >>> result = test.run([Surface(values, line, np.ones(50))], {"one": [0]})["one"]
+    >>> np.flatnonzero(result.p_corrected <= 0.05).tolist()
+    [10, 11, 12, 13, 14]
+    """
 
     def __init__(
         self,
-        labels: np.ndarray,
-        covariates: np.ndarray | None = None,
-        strata: np.ndarray | None = None,
+        labels: ArrayLike,
+        covariates: ArrayLike | None = None,
+        strata: ArrayLike | None = None,
         *,
+        weights: ArrayLike | None = None,
         permutations: int = 10_000,
+        correction: str = "cluster",
         cluster_p: float = 0.01,
+        alpha: float = 0.05,
+        randomization: str = "auto",
         seed: int = 0,
-        device: torch.device | str = "cpu",
     ) -> None:
-        rng, labels = np.random.default_rng(seed), np.asarray(labels, float)
-        self._design = Labellings(labels, covariates, strata, permutations, rng, torch.device(device))
-        self.labellings, self.degrees_of_freedom = self._design.rows, self._design.degrees_of_freedom
-        self.cluster_p = cluster_p
+        for name, given, known in (
+            ("correction", correction, CORRECTIONS),
+            ("randomization", randomization, RANDOMIZATIONS),
+        ):
+            if given not in known:
+                raise ValueError(f"{name} must be one of {', '.join(known)}, not {given!r}")
+        if permutations < 1 or not 0 < cluster_p < 1 or not 0 < alpha < 1:
+            raise ValueError(
+                "permutations must be 1 or more, and cluster_p and alpha between 0 and 1, "
+                f"but they are {permutations}, {cluster_p} and {alpha}"
+            )
+        spare = int(np.clip(permutations // 8 // LANES, 2, 16)) * LANES * (correction == "tfce")
+        rng = np.random.default_rng(seed)
+        self._design = design = Labellings(
+            labels, covariates, strata, weights, count=permutations, spare=spare, randomization=randomization, rng=rng
+        )
+        self.labellings, self.degrees_of_freedom = design.rows, design.degrees_of_freedom
+        self.randomization, self.effective_people = design.randomization, design.effective_people
+        self.correction, self.cluster_p, self.alpha = correction, cluster_p, alpha
 
     def run(
         self,
         surfaces: Iterable[Surface],
         sets: Mapping[str, Sequence[int]],
         *,
-        map_scales: np.ndarray | None = None,
+        map_scales: ArrayLike | None = None,
         block_size: int | None = None,
         advance: Callable[[int], object] = lambda vertices: None,
     ) -> dict[str, GroupMap]:
-        """Test each set of map positions. ``map_scales`` multiply the standardised maps before PLS."""
-        results = []
+        """Test each set of maps. The correction spans all surfaces, and not the sets.
+
+        Parameters
+        ----------
+        surfaces : iterable of Surface
+        sets : mapping of str to sequence of int
+            The positions of each set's maps. Several maps are fused by PLS, which is refitted for every labelling.
+        map_scales : shape (n_maps,), optional
+            Factors for the standardised maps, before PLS.
+        block_size : int, optional
+            Vertices at a time. It changes no result.
+        advance : callable
+            Told of the progress, in vertices.
+
+        Returns
+        -------
+        dict of str to GroupMap
+        """
+        results, graphs = [], []
         for surface in surfaces:
-            n_rows, n_maps, _ = surface.features.shape
-            scales = np.ones(n_maps) if map_scales is None else np.asarray(map_scales)
-            test = Vertexwise(self._design, list(sets.values()), scales, self.cluster_p)
-            tiles = surface.tiles or plain_tiles(n_rows, block_size or TILE_SIZE)
-            results.append(self._run_surface(surface, tiles, test, advance))
-            del test  # its tables, before the next surface is made
-        return {name: self._conclude(own) for name, own in zip(sets, zip(*results, strict=True), strict=True)}
+            tiles = surface.tiles or plain_tiles(surface.features.shape[0], block_size or TILE_SIZE)
+            with own_threads() as in_threads:
+                work = _SurfaceTest(surface, tiles, self._statistics(surface, sets, map_scales), in_threads)
+                by_tfce = self.correction == "tfce"
+                results.append(work.enhanced(advance) if by_tfce else work.clustered(self.cluster_p, advance))
+            graphs.append((sparse.csr_array(surface.adjacency), np.asarray(surface.areas, float)))
+            del work  # its tables, before the next surface is made
+        if not results:
+            raise ValueError("there is no surface to test")
+        adjacency = sparse.block_diag([each[0] for each in graphs], "csr")
+        areas = np.concatenate([each[1] for each in graphs])
+        by_set = zip(sets, zip(*results, strict=True), strict=True)
+        return {name: self._conclude(_joined(own), adjacency, areas) for name, own in by_set}
 
-    def _run_surface(
-        self, surface: Surface, tiles: Sequence[Tile], test: Vertexwise, advance: Callable[[int], object]
-    ) -> list[Columns]:
-        def test_tile(tile: Tile) -> list[Columns]:
-            usable = True if surface.usable is None else surface.usable[tile.vertices]
-            return test(surface.features[tile.rows], tile.basis, usable)
+    def _statistics(self, surface: Surface, sets: Mapping[str, Sequence[int]], scales: ArrayLike | None) -> Vertexwise:
+        _, n_maps, n_people = surface.features.shape
+        scales = np.ones(n_maps) if scales is None else np.asarray(scales, float)
+        if n_people != self.labellings.shape[1]:
+            raise ValueError(f"the features are of {n_people:,} people, and the labels of {self.labellings.shape[1]:,}")
+        if scales.shape != (n_maps,) or not (scales > 0).all():
+            raise ValueError(f"map_scales must be {n_maps} numbers above 0, one for each map, not {scales}")
+        if not sets or not all(len(maps) and all(-n_maps <= at < n_maps for at in maps) for maps in sets.values()):
+            raise ValueError(f"each set must list positions among the {n_maps} maps, but the sets are {dict(sets)}")
+        return Vertexwise(self._design, [[int(at) % n_maps for at in maps] for maps in sets.values()], scales)
 
-        with own_threads() as in_threads:
-            by_tile = []
-            for tile, by_set in zip(tiles, in_threads(test_tile, tiles), strict=True):
-                by_tile.append(by_set)
-                advance(len(tile.vertices))
-            cluster = partial(self._cluster, surface, np.concatenate([tile.vertices for tile in tiles]))
-            return list(in_threads(cluster, zip(*by_tile, strict=True)))
-
-    def _cluster(self, surface: Surface, order: np.ndarray, by_tile: Sequence[Columns]) -> Columns:
-        """From the tiles, whose vertices follow ``order``, to the surface's own order, with the clusters."""
-        columns, adjacency = joined(by_tile), sparse.csr_array(surface.adjacency)
-        passes = columns.pop("pass_counts"), columns.pop("passes"), len(self.labellings)
-        largest = largest_clusters(*passes, adjacency[order][:, order], surface.areas[order])
-        back = np.argsort(order)
-        columns = {name: values[back] for name, values in columns.items()}
-        clusters, areas = find_clusters(columns.pop("observed_passes"), adjacency, surface.areas)
-        return columns | {"clusters": clusters, "cluster_areas": areas, "null_areas": largest[None, 1:]}
-
-    def _conclude(self, surfaces: Sequence[Columns]) -> GroupMap:
-        earlier = 0
-        for each in surfaces:
-            each["clusters"][each["clusters"] >= 0] += earlier
-            earlier += len(each["cluster_areas"])
-        columns, df = joined(surfaces), self.degrees_of_freedom
-        r, weights = columns["correlations"].astype(np.float64), columns["weights"]
-        t = r * np.sqrt(df / np.maximum(1 - r**2, 1e-12))
-        p_permutation = columns["as_large"] / len(self.labellings)
-        p = 2 * stats.t.sf(np.abs(t[:, 0]), df) if t.shape[1] == 1 else p_permutation
+    def _conclude(self, columns: Columns, adjacency: sparse.csr_array, areas: np.ndarray) -> GroupMap:
+        t, null = _t(columns["correlations"].astype(np.float64), self.degrees_of_freedom), columns["null"].max(0)
+        if self.correction == "tfce":
+            p_corrected = _share_as_large(null, np.abs(columns["tfce"]) * TIE)
+            clusters, cluster_areas = find_clusters(
+                np.sign(columns["tfce"]) * (p_corrected <= self.alpha), adjacency, areas
+            )
+            cluster_p = np.ones(len(cluster_areas))
+            np.minimum.at(cluster_p, clusters[clusters >= 0], p_corrected[clusters >= 0])
+        else:
+            clusters, cluster_areas = find_clusters(columns["passed"], adjacency, areas)
+            cluster_p = _share_as_large(null, cluster_areas * (1 - 1e-9))
+            p_corrected = np.append(cluster_p, 1.0)[clusters]
+        weights, p = columns["weights"], columns["tally"][:, 0] / len(self.labellings)
         return GroupMap(
-            logp=np.abs(np.log10(np.maximum(p, 1e-300))),
-            p_permutation=p_permutation,
+            tested=columns["tested"],
+            r2=columns["r2"],
+            logp=np.abs(np.log10(np.maximum(self._one_maps_p(columns, t[:, 0]) if t.shape[1] == 1 else p, 1e-300))),
+            p_permutation=p,
+            p_corrected=p_corrected,
             t=t,
             effect_size=t / self._design.length,
             weights=weights / np.maximum(np.linalg.norm(weights, axis=1, keepdims=True), 1e-12),
-            null_areas=columns["null_areas"].max(0),
-            **{name: columns[name] for name in ("tested", "r2", "clusters", "cluster_areas")},
+            clusters=clusters,
+            cluster_areas=cluster_areas,
+            cluster_p=cluster_p,
+            null_areas=null,
+            tfce=columns.get("tfce"),
         )
+
+    def _one_maps_p(self, columns: Columns, t: np.ndarray) -> np.ndarray:
+        """Beyond the last random labelling, p goes on as the t distribution would with the labellings' variance."""
+        df, n = self.degrees_of_freedom, len(self.labellings)
+        if self.randomization == "permute":
+            return 2 * stats.t.sf(np.abs(t), df)
+        as_large, squares = columns["tally"].T
+        p, beyond = as_large / n, as_large == 1
+        r = columns["statistic"][beyond].astype(np.float64)
+        r /= np.sqrt(np.maximum((squares[beyond] - r**2) / (n - 1) * (df + 1), 1))
+        p[beyond] = np.minimum(p[beyond], 2 * stats.t.sf(np.abs(_t(r, df)), df))
+        return p
+
+
+class _SurfaceTest:
+    """One surface's share of a test. Its results are in the order of the surface's vertices."""
+
+    def __init__(self, surface: Surface, tiles: Sequence[Tile], statistics: Vertexwise, in_threads: Callable) -> None:
+        self.surface, self.tiles, self.statistics, self.in_threads = surface, tiles, statistics, in_threads
+        self.design, self.order = statistics.labellings, np.concatenate([tile.vertices for tile in tiles])
+        self.ordinary: dict[int, Moments] = {}  # by a tile's first row
+        self.scaled: dict[int, Moments] = {}
+        self.gains: torch.Tensor | None = None
+        if self.design.randomization == "scale":
+            squares = np.sum(list(in_threads(lambda tile: statistics.squares(*self._read(tile)), tiles)), axis=0)
+            # The covariates fit some people exactly, such as a site's only one. Their rounding must stay small.
+            self.gains = as_tensor(np.maximum(squares, 1e-4 * squares.mean(1, keepdims=True) + 1e-30) ** -0.5)
+
+    def clustered(self, p: float, advance: Callable[[int], object]) -> list[Columns]:
+        by_tile = []
+        for tile, by_set in zip(self.tiles, self.in_threads(partial(self._threshold, p), self.tiles), strict=True):
+            by_tile.append(by_set)
+            advance(len(tile.vertices))
+        adjacency = sparse.csr_array(self.surface.adjacency)[self.order][:, self.order]
+        areas = np.asarray(self.surface.areas, float)[self.order]
+
+        def cluster(parts: Sequence[Columns]) -> Columns:
+            columns = _joined(parts)
+            passes = columns.pop("pass_counts"), columns.pop("passes"), len(self.design.rows)
+            return self._reordered(columns) | {"null": largest_clusters(*passes, adjacency, areas)[None, 1:]}
+
+        return list(self.in_threads(cluster, zip(*by_tile, strict=True)))
+
+    def enhanced(self, advance: Callable[[int], object]) -> list[Columns]:
+        enhancer = Enhancer(sparse.csr_array(self.surface.adjacency), np.asarray(self.surface.areas, float))
+        by_set = [
+            self._reordered(_joined(own)) for own in zip(*self.in_threads(self._calibrate, self.tiles), strict=True)
+        ]
+        n_vertices, n, largest, told = len(self.order), len(self.design.rows), [], 0
+        step = min(max(TFCE_BYTES // (4 * len(by_set) * n_vertices * LANES), 1) * LANES, len(self.design.padded))
+        heights = np.empty((len(by_set), step // TFCE_GROUP, n_vertices, TFCE_GROUP), np.float32)
+        for run in spans(len(self.design.padded), step):
+            list(self.in_threads(partial(self._fill_heights, by_set, run, enhancer.places, heights), self.tiles))
+            groups = heights[:, : -(-(min(run.stop, n) - run.start) // TFCE_GROUP)]
+            tops = list(self.in_threads(enhancer.largest, [group for own in groups for group in own]))
+            largest.append(np.reshape(tops, (len(by_set), -1)))
+            advance((done := n_vertices * min(run.stop, n) // n) - told)
+            told = done
+        for columns, maps, null in zip(by_set, self.statistics.sets, np.hstack(largest)[:, None, 1:n], strict=True):
+            observed = self._heights(columns["statistic"][:, None].copy(), columns, slice(None), len(maps))[:, 0]
+            columns.update(null=null, tfce=enhancer.enhance(observed[enhancer.order])[enhancer.places])
+        return by_set
+
+    def _read(self, tile: Tile) -> tuple[torch.Tensor, Tile, Moments]:
+        """A tile's residuals and moments, as they are tested."""
+        key, usable = tile.rows.start, self.surface.usable
+        residuals, levels = self.design.residualize(as_tensor(self.surface.features[tile.rows]))
+        if key not in self.ordinary:
+            if not levels.isfinite().all():
+                raise ValueError("features must be finite; set what is missing to 0, and mark it as not usable")
+            usable = np.asarray(True if usable is None else usable[tile.vertices], bool)
+            self.ordinary[key] = self.statistics.moments(residuals, levels, tile, usable)
+        if self.gains is None:
+            return residuals, tile, self.ordinary[key]
+        residuals = self.design.project(residuals.mul_(self.gains))
+        if key not in self.scaled:
+            self.scaled[key] = self.statistics.moments(residuals, 0 * levels, tile, self.ordinary[key].scales > 0)
+        return residuals, tile, self.scaled[key]
+
+    def _describe(self, tile: Tile, moments: Moments) -> Iterator[Columns]:
+        """Each set's observed ``statistic``, and what the ordinary model says."""
+        ordinary, test = self.ordinary[tile.rows.start], self.statistics
+        every = test.sets, test.tested(ordinary), test.observed(ordinary), test.observed(moments)
+        for maps, tested, fit, statistic in zip(*every, strict=True):
+            r, r2 = ordinary.correlations[:, maps] * tested[:, None], fit**2 if len(maps) == 1 else fit
+            model = {"tested": tested, "r2": r2, "correlations": r, "weights": r * test.map_scales[maps]}
+            yield model | {"statistic": statistic, "reached": np.abs(statistic) * (TIE**0.5 if len(maps) == 1 else TIE)}
+
+    def _threshold(self, p: float, tile: Tile) -> list[Columns]:
+        residuals, _, moments = self._read(tile)
+        table = self.statistics.table(residuals, tile, moments, self.design.padded)
+        by_set, n, df = list(self._describe(tile, moments)), len(self.design.rows), self.design.degrees_of_freedom
+        t, share = stats.t.isf(p / 2, df), int(p * n + 1e-9)
+        # One map passes by t. Where cases vary more, t is too lenient, and far more labellings than p would pass.
+        one_map = t / np.sqrt(t**2 + df), n if self.design.randomization == "permute" else 2 * share + 10
+        for columns, maps, own in zip(by_set, self.statistics.sets, table, strict=True):
+            own[:, 0] = columns["statistic"]
+            columns.update(passing(own, n, columns["reached"], *(one_map if len(maps) == 1 else (0.0, share))))
+        self.ordinary.pop(tile.rows.start), self.scaled.pop(tile.rows.start, None)
+        return by_set
+
+    def _calibrate(self, tile: Tile) -> list[Columns]:
+        """The null of a fused r differs between vertices. Spare labellings give its mean and SD, for TFCE."""
+        residuals, _, moments = self._read(tile)
+        by_set = list(self._describe(tile, moments))
+        fused = any(len(maps) > 1 for maps in self.statistics.sets)
+        table = self.statistics.table(residuals, tile, moments, self.design.spare[: None if fused else LANES])
+        for columns, r in zip(by_set, np.sqrt(np.abs(table)), strict=True):
+            columns.update(centre=r.mean(1), gain=1 / np.maximum(r.std(1), 1e-12), tally=np.zeros((len(r), 2)))
+        return by_set
+
+    def _fill_heights(
+        self, by_set: list[Columns], run: slice, places: np.ndarray, heights: np.ndarray, tile: Tile
+    ) -> None:
+        table, at = self.statistics.table(*self._read(tile), self.design.padded[run]), tile.vertices
+        for columns, maps, own, groups in zip(by_set, self.statistics.sets, table, heights, strict=True):
+            if run.start == 0:
+                own[:, 0] = columns["statistic"][at]
+            tallies = columns["tally"][at]
+            tally(own, min(run.stop, len(self.design.rows)) - run.start, columns["reached"][at], tallies)
+            columns["tally"][at] = tallies
+            own = self._heights(own, columns, at, len(maps)).reshape(len(own), -1, TFCE_GROUP)
+            groups[: own.shape[1], places[at]] = own.swapaxes(0, 1)
+
+    def _heights(self, values: np.ndarray, columns: Columns, at: np.ndarray | slice, n_maps: int) -> np.ndarray:
+        """What TFCE enhances: t for one map, and for several the part of their r's z-score that is above 0."""
+        if n_maps == 1:
+            return _t(values, self.design.degrees_of_freedom)
+        np.sqrt(np.abs(values, out=values), out=values)
+        values -= columns["centre"][at, None]
+        values *= columns["gain"][at, None]
+        return np.maximum(values, 0, out=values)
+
+    def _reordered(self, columns: Columns) -> Columns:
+        back = np.argsort(self.order)
+        return {name: values[back] for name, values in columns.items()}
+
+
+def _t(r: np.ndarray, degrees_of_freedom: int) -> np.ndarray:
+    return r * np.sqrt(degrees_of_freedom / np.maximum(1 - r * r, 1e-12))
+
+
+def _share_as_large(null: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return (1 + len(null) - np.searchsorted(np.sort(null), values)) / (1 + len(null))
+
+
+def _joined(parts: Sequence[Columns]) -> Columns:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

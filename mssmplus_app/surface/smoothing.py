@@ -5,6 +5,7 @@ import math
 import numba
 import numpy as np
 from numpy.polynomial import Chebyshev
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
@@ -17,7 +18,25 @@ TOLERANCE = 1e-6  # of the polynomial, relative to a map's spread
 
 
 def smoothing_steps(fwhm_mm: float, mean_vertex_area_mm2: float) -> int:
-    """How many neighbour means FreeSurfer takes for a Gaussian of that width."""
+    """How many neighbour means FreeSurfer takes for a Gaussian of that width.
+
+    Parameters
+    ----------
+    fwhm_mm : float
+        The Gaussian's full width at half its maximum.
+    mean_vertex_area_mm2 : float
+
+    Returns
+    -------
+    int
+
+    Examples
+    --------
+    >>> smoothing_steps(10, 82219.96 / 163842)  # fsaverage
+    74
+    """
+    if not (0 <= fwhm_mm < math.inf and mean_vertex_area_mm2 > 0):
+        raise ValueError(f"the width must be 0 or more and the area above 0, not {fwhm_mm} and {mean_vertex_area_mm2}")
     variance = fwhm_mm**2 / math.log(256)
     return math.floor(1.14 * 4 * math.pi * variance / (7 * mean_vertex_area_mm2) + 0.5)
 
@@ -26,9 +45,30 @@ class Smoother:
     """Replaces each vertex of ``mask`` by the mean of itself and its neighbours in the mask, ``steps`` times.
 
     Call it with maps of shape (n_vertices, ...). It returns float32, with 0 outside the mask, whatever stood there.
+
+    Parameters
+    ----------
+    adjacency : sparse, shape (n_vertices, n_vertices)
+        Which vertices touch.
+    mask : shape (n_vertices,)
+        True or 1 for the vertices that take part, and False or 0 for the others.
+    steps : int
+        See ``smoothing_steps``.
+
+    Examples
+    --------
+    >>> line = sparse.eye_array(4, k=1) + sparse.eye_array(4, k=-1)
+    >>> Smoother(line, [1, 1, 1, 0], steps=1)([0, 6, 0, 9]).round().tolist()
+    [3.0, 2.0, 3.0, 0.0]
     """
 
-    def __init__(self, adjacency: sparse.csr_array, mask: np.ndarray, steps: int) -> None:
+    def __init__(self, adjacency: sparse.csr_array, mask: ArrayLike, steps: int) -> None:
+        mask, adjacency = np.asarray(mask), sparse.csr_array(adjacency).astype(bool)
+        if adjacency.shape != mask.shape * 2 or not np.isin(mask, (0, 1)).all():
+            raise ValueError(f"mask must be True or False for each of the {adjacency.shape[0]:,} vertices")
+        if steps < 0 or steps != int(steps):
+            raise ValueError(f"steps must be a whole number of 0 or more, not {steps}")
+        mask, steps, adjacency = mask.astype(bool), int(steps), adjacency + adjacency.T
         graph = sparse.csr_array(adjacency[mask][:, mask] + sparse.eye_array(int(mask.sum()), dtype=bool))
         order = reverse_cuthill_mckee(graph, symmetric_mode=True) if mask.any() else np.empty(0, int)
         graph = graph[order][:, order]  # neighbours now lie close in memory
@@ -42,7 +82,8 @@ class Smoother:
         reach = np.abs(np.subtract(*graph.nonzero())).max(initial=1)
         self._operator = graph.indptr.astype(np.uint32), graph.indices.astype(np.uint32), factors, int(reach)
 
-    def __call__(self, maps: np.ndarray, *, threads: int | None = None) -> np.ndarray:
+    def __call__(self, maps: ArrayLike, *, threads: int | None = None) -> np.ndarray:
+        maps = np.atleast_1d(maps)
         if len(maps) != self._n_vertices:
             raise ValueError(f"maps have {len(maps):,} vertices, and the mask has {self._n_vertices:,}")
         columns = np.ascontiguousarray(maps, np.float32).reshape(len(maps), -1)

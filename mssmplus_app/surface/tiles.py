@@ -38,8 +38,29 @@ def plain_tiles(n_vertices: int, size: int = TILE_SIZE) -> list[Tile]:
 def smooth_tiles(smoothers: Sequence[Smoother], points: np.ndarray, n_people: int) -> list[Tile]:
     """Tiles for whatever one of ``smoothers`` returns, with a basis where it saves work. They depend on no data.
 
-    ``points`` (n_vertices, 3) should be near each other only if they are so along the surface, as on a sphere.
+    Parameters
+    ----------
+    smoothers : sequence of Smoother
+    points : shape (n_vertices, 3)
+        They should be near each other only if they are so along the surface, as on a sphere.
+    n_people : int
+
+    Returns
+    -------
+    list of Tile
+
+    Examples
+    --------
+    >>> from scipy import sparse
+    >>> line, points = sparse.eye_array(512, k=1), np.arange(512)[:, None] * [1, 0, 0]
+    >>> smoother = Smoother(line, np.ones(512), steps=400)
+    >>> tiles = smooth_tiles([smoother], points, n_people=200)
+    >>> len(compress(smoother(np.ones((512, 200))), tiles)) < 100
+    True
     """
+    points = np.asarray(points)
+    if points.shape[1:] != (3,) or not smoothers:
+        raise ValueError(f"tiles need a smoother and points of shape (n_vertices, 3), not {points.shape}")
     most = min(PROBES - SPARE_PROBES, n_people * TILE_SIZE // (n_people + TILE_SIZE))
     if most < 100:  # finding the patterns would take longer than they save
         return plain_tiles(len(points))
@@ -55,7 +76,19 @@ def smooth_tiles(smoothers: Sequence[Smoother], points: np.ndarray, n_people: in
 
 
 def compress(smooth: np.ndarray, tiles: Sequence[Tile]) -> np.ndarray:
-    """From maps (n_vertices, ...) to their coefficients (n_rows, ...)."""
+    """From smoothed maps to their coefficients. ``smooth_tiles`` has an example.
+
+    Parameters
+    ----------
+    smooth : shape (n_vertices, ...)
+    tiles : sequence of Tile
+
+    Returns
+    -------
+    ndarray, shape (n_rows, ...)
+    """
+    if len(smooth) != (n_vertices := sum(len(tile.vertices) for tile in tiles)):
+        raise ValueError(f"the maps have {len(smooth):,} vertices, and the tiles have {n_vertices:,}")
     columns = smooth.reshape(len(smooth), -1)
     coefficients = np.empty((tiles[-1].rows.stop, columns.shape[1]), np.float32)
     for tile in tiles:
