@@ -17,6 +17,7 @@ from mssmplus_app.io.files import write_table
 from mssmplus_app.io.surface_maps import statistic_ending, write_cortex_maps
 from mssmplus_app.io.template import Template
 from mssmplus_app.maps.testing import EffectTest, MapLoad
+from mssmplus_app.messages import InputError, listing
 from mssmplus_app.options import MapOptions, QuestionOptions, split_options
 from mssmplus_app.stats.permutation import GroupMap
 from mssmplus_app.work.resources import Cost
@@ -34,11 +35,20 @@ def map_effect(source: Cohort | Question, **options: Any) -> "Effect":
     question = question.read().for_maps
     question.require()  # damaged scans may have left too few
     test = EffectTest.of(question, how)
+    try:
+        design = test.permutation_test(permutations=1)
+    except ValueError as error:
+        raise InputError(
+            f"There is no map, because {error}. Use fewer --covariates than {listing(question.held_equal_names, 20)}."
+        ) from error
     facts = {
         "people": len(test.rows),
-        "covariates": test.covariate_names,
-        "permuted_within": test.strata_names,
+        "effective_people": round(design.effective_people, 1),
+        "covariates": question.held_equal_names,
+        "permuted_within": [],
         "balanced_families": test.balanced,
+        "correction": how.correction,
+        "randomization": design.randomization,
     }
     return Effect(question, how, test.results(), {"maps": facts})
 

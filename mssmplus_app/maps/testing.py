@@ -13,7 +13,7 @@ from mssmplus_app.cohort.question import Question
 from mssmplus_app.features import FAMILIES, FeatureSet, union
 from mssmplus_app.io.store import Page, StoredFeatures
 from mssmplus_app.io.template import Hemisphere, Template
-from mssmplus_app.messages import InputError, progress
+from mssmplus_app.messages import progress
 from mssmplus_app.options import MapOptions, QuestionOptions
 from mssmplus_app.stats.design import age_design
 from mssmplus_app.stats.permutation import GroupMap, PermutationTest, Surface
@@ -34,7 +34,7 @@ HALF_PAGE_BYTES = 1.6e8  # one hemisphere of the store's largest page
 class EffectTest:
     """All that a permutation test reads. ``missing`` marks, by family, the cortex vertices that some scan lacks.
 
-    ``rows`` of ``people`` are tested, with the regressor ``tested`` and the ``covariates``.
+    ``rows`` of ``people`` are tested, with the regressor ``tested``, the ``covariates`` and perhaps ``weights``.
     """
 
     options: MapOptions
@@ -46,32 +46,42 @@ class EffectTest:
     people: pd.DataFrame
     rows: np.ndarray
     tested: np.ndarray
-    covariate_names: tuple[str, ...]
     covariates: np.ndarray
-    strata_names: list[str]
+    weights: np.ndarray | None
     balanced: bool
 
     @classmethod
     def of(cls, question: Question, options: MapOptions) -> "EffectTest":
         """Of a question that has been read."""
-        asked, people, names = question.options, question.people, question.held_equal_names
-        needed = union(question.feature_sets)
-        # A covariate removes a site's shift exactly, and permuting within the site allows for its own variance.
-        strata = [name for name in names if name.lower() in ("vendor", "site") or name == asked.harmonize]
+        asked, people, needed = question.options, question.people, union(question.feature_sets)
         rows = np.flatnonzero((people["role"] == "analysis") | (not asked.published))
         balanced = _balances_families(options) and not asked.published
         where = question.cohort.workspace, question.cohort.template, question.features(needed), question.missing(needed)
-        tested, covariates = question.tested[rows], question.held_equal[rows]
-        return cls(options, asked, *where, people, rows, tested, names, covariates, strata, balanced)
+        design = question.tested[rows], question.held_equal[rows], question.weights
+        return cls(options, asked, *where, people, rows, *design, balanced)
 
     @property
     def sets(self) -> tuple[FeatureSet, ...]:
         return self.asked.features or ()
 
+    def permutation_test(self, permutations: int) -> PermutationTest:
+        return PermutationTest(
+            self.tested,
+            self.covariates,
+            weights=self.weights,
+            permutations=permutations,
+            correction=self.options.correction,
+            cluster_p=self.options.cluster_p,
+            alpha=self.options.alpha,
+            randomization="permute" if self.asked.published else "auto",
+            seed=self.asked.seed,
+        )
+
     def results(self) -> dict[str, GroupMap]:
         options, asked, table = self.options, self.asked, self.people[["checksum", "label", "age", "role"]].to_json()
-        how = self.sets, options.fwhm, options.permutations, options.cluster_p, asked.seed
-        design = self.tested, self.covariates, self._strata, self.balanced, asked.published, asked.age_degree
+        threshold = options.cluster_p if options.correction == "cluster" else options.alpha
+        how = self.sets, options.fwhm, options.permutations, options.correction, threshold, asked.seed
+        design = self.tested, self.covariates, self.weights, self.balanced, asked.published, asked.age_degree
         digest = fingerprint(table, how, design, [side.areas_mm2 for side in self.template])
         job = Job("maps", self.workspace.folder / "maps" / digest, digest, self._compute)
         self.workspace.run_all([job], "Mapping", memory_gb=self._load.cost(threads=1).memory_gb)
@@ -81,28 +91,13 @@ class EffectTest:
     def _load(self) -> "MapLoad":
         return MapLoad(len(self.people), *self.features.shape[:2], len(self.sets), self.asked.published, self.options)
 
-    @property
-    def _strata(self) -> np.ndarray | None:
-        return self.people.iloc[self.rows].groupby(self.strata_names).ngroup().to_numpy() if self.strata_names else None
-
     def _compute(self, folder: Path) -> None:
         with limited_to(self._load.threads(self.workspace.resources)):
             use_given_threads()
             save_result(self._test(folder), folder / "maps.pt")
 
     def _test(self, scratch: Path) -> dict[str, GroupMap]:
-        options, whole = self.options, self.features.feature_set
-        try:
-            test = PermutationTest(
-                self.tested,
-                self.covariates,
-                self._strata,
-                permutations=options.permutations,
-                cluster_p=options.cluster_p,
-                seed=self.asked.seed,
-            )
-        except ValueError as error:
-            raise InputError(f"{error}. Use fewer --covariates than {', '.join(self.covariate_names)}.") from error
+        test, whole = self.permutation_test(self.options.permutations), self.features.feature_set
         sets = {each.name: each.positions_in(whole) for each in self.sets}
         maps = {name: [index] for index, name in enumerate(sets)} if self.asked.published else sets
         scales = np.array(whole.balancing_scales) if self.balanced else None
@@ -182,7 +177,7 @@ def smoothed(
 
 def _balances_families(options: MapOptions) -> bool:
     sections = tomllib.loads(options.config.read_text("utf-8-sig")) if options.config else {}
-    return sections.get("maps", {}).get("balance_families", False)
+    return sections.get("maps", {}).get("balance_families", True)
 
 
 @dataclass(frozen=True)
