@@ -14,7 +14,7 @@ from real_cohorts import DATA, abide
 from scipy.special import expit
 from timing import markdown
 
-from mssmplus_app.models.evaluation import OUTCOMES
+from mssmplus_app.models.evaluation import JUDGES
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.metrics import Estimate, Sample
 
@@ -85,7 +85,7 @@ def true_scores(kind: str, labels: np.ndarray, predictions: np.ndarray) -> list[
 
 def trial(people: Population, kind: str, n: int, share: float, effect: float, rng: np.random.Generator) -> Iterator:
     """One cohort's scores and differences: the model, the score's name, its estimate and its true value."""
-    order, outcome = rng.permutation(len(people.values)), OUTCOMES[kind]
+    order, judge = rng.permutation(len(people.values)), JUDGES[kind]
     labels = labels_at(kind, share, (rng.permutation(n) + 0.5) / n if kind == "classes" else rng.random(n))
     values, folds = people.values[order[:n]] + effect * np.outer(labels, people.pattern), deal(labels, rng)
     sample = Sample(labels, folds, [rng.normal(size=(len(rows), 2)) for rows in folds], cross_validated=True)
@@ -99,11 +99,11 @@ def trial(people: Population, kind: str, n: int, share: float, effect: float, rn
             for slopes, intercept in fitted
         ]
         truths = [true_scores(kind, levels.repeat(OUTSIDERS), linked(kind, share, each.ravel())) for each in elsewhere]
-        for (name, score), truth in zip(outcome.scores.items(), np.mean(truths, 0), strict=True):
+        for (name, score), truth in zip(judge.scores.items(), np.mean(truths, 0), strict=True):
             found[model, name] = score(sample, linked(kind, share, linear)), truth
             yield model, name, *found[model, name]
     for model in list(MODELS)[1:]:
-        for name in outcome.compared:
+        for name in judge.compared:
             (first, true_first), (second, true_second) = found["all regions", name], found[model, name]
             yield model, f"delta_{name}", first - second, true_first - true_second
 
@@ -127,7 +127,7 @@ def coverage(kind: str, populations: dict[str, Population], cohorts: int, rng: n
 
 def summary(kind: str, table: pd.DataFrame) -> pd.DataFrame:
     """Each cell is the mean coverage over the models, sizes and kinds of noise, and the lowest of them."""
-    first = OUTCOMES[kind].compared[0]
+    first = JUDGES[kind].compared[0]
     truths = table.xs(("all regions", first), level=("model", "score"))["truth"].groupby("Effect").agg(["min", "max"])
     titles = {effect: f"{low:.2f} to {high:.2f}" if effect else "Noise" for effect, (low, high) in truths.iterrows()}
     groups = table["covered"].groupby(["score", "Effect"], sort=False)
@@ -172,7 +172,7 @@ def confounded(people: Population, case: str, kind: str, rng: np.random.Generato
     labels = 1.0 * (rng.random(n) < 0.5 + 0.3 * leans) if kind == "classes" else rng.normal(0.7 * leans)
     folds = deal(labels, rng)
     sample = Sample(labels, folds, [1.0 * (sites[rows, None] == np.unique(sites[rows])[1:]) for rows in folds], True)
-    plain, balanced = list(OUTCOMES[kind].scores.values())[:2]
+    plain, balanced = list(JUDGES[kind].scores.values())[:2]
     predictions = cross_validate(values, labels, folds)[0]
     return plain(sample, predictions), balanced(sample, predictions)
 
@@ -187,14 +187,14 @@ CONFOUNDS = {  # people, and simulated sites
 
 def confounding(people: Population, cohorts: int, rng: np.random.Generator) -> pd.DataFrame:
     rows = []
-    for kind, outcome in OUTCOMES.items():
+    for kind, judge in JUDGES.items():
         for case in (case for case, (_, simulated) in CONFOUNDS.items() if simulated or people.sites.any()):
             pairs = [confounded(people, case, kind, rng) for _ in range(cohorts)]
             plain, balanced = (
-                pd.DataFrame(judged(pair[which], outcome.chance) for pair in pairs).mean() for which in (0, 1)
+                pd.DataFrame(judged(pair[which], judge.chance) for pair in pairs).mean() for which in (0, 1)
             )
             means = [f"{each['value']:.3f}" for each in (plain, balanced)]
-            rows.append([case, outcome.title, *means, f"{balanced['covered']:.1%}", f"{balanced['above']:.1%}"])
+            rows.append([case, judge.title, *means, f"{balanced['covered']:.1%}", f"{balanced['above']:.1%}"])
     return pd.DataFrame(rows, columns=["Cohort", "Score", "Plain", "Balanced", "Covers chance", "Better than chance"])
 
 
@@ -205,11 +205,11 @@ def main() -> None:
     options = parser.parse_args()
     rng = np.random.default_rng(options.seed)
     populations = {noise: Population.of(noise, rng) for noise in ["simulated", "ABIDE"][: 1 + DATA.exists()]}
-    for kind, outcome in OUTCOMES.items():
+    for kind, judge in JUDGES.items():
         table = coverage(kind, populations, options.cohorts, rng)
         print(f"### Coverage: {kind}\n\n{markdown(summary(kind, table))}\n")
         alarms = table.xs(0, level="Effect")["above"].groupby("score").agg(["mean", "max"])
-        for name, (mean, most) in alarms.loc[list(outcome.compared[:2])].iterrows():
+        for name, (mean, most) in alarms.loc[list(judge.compared[:2])].iterrows():
             print(f"On noise, `{name}` is better than chance in {mean:.1%} of cohorts (at most {most:.1%}).\n")
     ratios = widths(populations, options.cohorts // 4, rng)
     print(f"### Width on noise, as a multiple of the bootstrap's\n\n{markdown(ratios)}\n")

@@ -183,7 +183,7 @@ def test_differences_are_paired_and_a_combination_is_compared_with_the_baseline(
     people = cohort(np.arange(80) % 2.0)
     same = expit(rng.normal(people.label))
     models = dict.fromkeys(["linear", "linear+baseline", "baseline", "covariates"], same)
-    table = evaluated(people, models).tables()["differences"]
+    table = evaluated(people, models).tables["differences"]
 
     assert {("linear+baseline", "baseline"), ("linear", "covariates")} < set(
         zip(table.model, table.baseline_model, strict=True)

@@ -1,5 +1,6 @@
 """Cross-validated scores, their explanations, saved models and the external test."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,51 +17,120 @@ from mssmplus_app.cohort.question import Question
 from mssmplus_app.io.files import write_table
 from mssmplus_app.io.formats import write_labels
 from mssmplus_app.io.surface_maps import statistic_ending, surface_paths, write_cortex_maps
+from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.models.card import cohort_digest, describe_population
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.ensemble import Ensemble
-from mssmplus_app.models.evaluation import Evaluation, evaluate, prediction_table, score_in_batches, write_evaluation
+from mssmplus_app.models.evaluation import Evaluation, can_evaluate, prediction_table, score_in_batches, write_evaluation
+from mssmplus_app.models.experiments import Findings, leave_out, values_to_leave_out
 from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
 from mssmplus_app.models.patches import by_region
 from mssmplus_app.models.saving import save_model
-from mssmplus_app.stats.design import effective_size
 
 
 def cross_validate(source: Cohort | Question, **options: Any) -> "CrossValidation":
-    """Train each model on some people and test it on the others, until everyone has been tested once."""
-    setup = Setup.of(source, options).read()
-    experiment, methods = Experiment.of(setup), setup.methods()
+    """Train each model on some people and test it on the others, until everyone has been tested once.
+
+    Parameters
+    ----------
+    source : Cohort or Question
+    **options
+        The command's options, with ``_`` for ``-``. For the models: ``models``, ``folds``, ``supervertices``,
+        ``supervertex_method``, ``prevalence`` and ``config``. With a Cohort, also those of `ask`, such as ``groups``,
+        ``outcome``, ``features``, ``baseline``, ``subgroups`` and ``leave_out``.
+
+    Returns
+    -------
+    CrossValidation
+
+    Examples
+    --------
+    >>> result = mp.cross_validate(cohort, features="thickness", models="linear", baseline="none")
+    >>> result.metrics[["features", "model"]].to_numpy().tolist()
+    [['thickness', 'linear']]
+    >>> scores = mp.cross_validate(cohort, outcome="MMSE", features="thickness", models="linear").metrics
+    >>> {"r", "r2", "mae"} <= set(scores)
+    True
+    """
+    setup = Setup.of(source, options)
+    planned_methods(setup)  # stops before anything is read
+    setup = setup.read()
+    experiment, methods, column = Experiment.of(setup), classify_methods(setup), setup.question.options.leave_out
     experiment.run(methods, "Training")
-    return CrossValidation(experiment, methods)
+    return CrossValidation(experiment, methods, leave_out(setup, column, methods) if column else None)
+
+
+def classify_methods(setup: Setup) -> list[ModelSpec]:
+    return setup.methods()
+
+
+def planned_methods(setup: Setup) -> list[ModelSpec]:
+    """Each model as often as it will be cross-validated. Options that the cohort does not allow stop here."""
+    if setup.options.prevalence and setup.rules.outcome != "classes":
+        raise InputError(
+            f"--prevalence is a share of cases, but {setup.question.outcome.name} is a number. Leave it out.", Exit.USAGE
+        )
+    column = setup.question.options.leave_out
+    left_out = sum(not note for _, note in values_to_leave_out(setup, column).values()) if column else 0
+    return classify_methods(setup) * (1 + math.ceil(left_out / setup.options.folds))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CrossValidation:
-    """Each person's prediction from a fold that did not train on them, the scores, and the fitted models."""
+    """Each person's prediction from a fold that did not train on them, the scores, and the fitted models.
+
+    `cross_validate` makes one.
+
+    Attributes
+    ----------
+    predictions, metrics, differences, subgroups : pandas.DataFrame
+        As the files of those names in ``classification/``.
+    left_out : Findings or None
+        With ``leave_out``, its ``tables`` are the files of ``leave_out/``.
+    warnings : list of str
+
+    Examples
+    --------
+    >>> result = mp.cross_validate(cohort, features="thickness", models="linear")
+    >>> result.save(tmp / "scores")
+    >>> (tmp / "scores/classification/metrics.tsv").exists()
+    True
+    """
 
     experiment: Experiment
     methods: Sequence[ModelSpec]
+    left_out: Findings | None = None
+
+    def __repr__(self) -> str:
+        scores = self.metrics[["features", "model", *self.evaluation.judge.first_columns[:3]]]
+        return f"<CrossValidation of {len(self.experiment.tested):,} people>\n{scores.round(3).to_string(index=False)}"
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
-        """As ``predictions.tsv``."""
         return self.experiment.predictions(self.methods)
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        return self.experiment.evaluate(self.predictions)
+        return self._evaluate(self.predictions, self.experiment.tested)
 
-    @cached_property
+    @property
     def metrics(self) -> pd.DataFrame:
-        """As ``metrics.tsv``."""
-        return self.evaluation.table()
+        return self.evaluation.tables["metrics"]
+
+    @property
+    def differences(self) -> pd.DataFrame:
+        return self.evaluation.tables["differences"]
+
+    @property
+    def subgroups(self) -> pd.DataFrame:
+        return self.evaluation.tables["subgroups"]
 
     @cached_property
     def facts(self) -> dict[str, Any]:
         experiment = self.experiment
         own = {
             "weighted_folds": sum(experiment.fold(split).weighted for split in experiment.splits),
-            "effective_size": effective_size(self.evaluation.overlap, self.evaluation.labels),
+            "effective_size": int(self.metrics["n_balanced"].iloc[0]),
             "unharmonized": _unharmonized(experiment),
         }
         return {"recipes": recipes_of(self.methods), "classify": own}
@@ -78,12 +148,20 @@ class CrossValidation:
             found.append(
                 f"Too few training people to harmonise, in some or all folds: {rules.batch} {', '.join(small)}."
             )
-        return found
+        unscored = self.subgroups.dropna(subset="note").drop_duplicates(["variable", "value"])
+        for column in self.experiment.setup.question.options.subgroups or ():
+            if len(values := unscored["value"][unscored["variable"] == column]):
+                found.append(f"These values of {column} have too few people for a score: {listing(values)}.")
+        flagged = self.metrics.dropna(subset="warning")
+        found += [f"{row.model} on {row.features}: {row.warning}" for row in flagged.itertuples()]
+        return found + list(self.left_out.warnings if self.left_out else ())
 
     def save(self, folder: str | PathLike) -> None:
-        """Write ``classification/``, ``explanations/``, ``models/`` and ``holdout/`` into a folder."""
+        """Write ``classification/``, ``explanations/``, ``models/``, ``holdout/`` and ``leave_out/`` into a folder."""
         folder, experiment, question = Path(folder), self.experiment, self.experiment.setup.question
-        write_evaluation(folder / "classification", self.predictions, self.evaluation, experiment.tested)
+        write_evaluation(folder / "classification", self.predictions, self.evaluation)
+        if self.left_out:
+            self.left_out.save(folder)
         write_table(folder / "classification/training.tsv", _training_curves(experiment, self.methods))
         write_explanations(folder / "explanations", experiment, self.methods)
         if question.options.published:
@@ -96,9 +174,13 @@ class CrossValidation:
                 held_out.append(_score_holdout(question, model))
         if held_out:
             people, predictions = question.people.iloc[question.rows("holdout")], pd.concat(held_out)
-            both_groups = people["label"].nunique() == 2
-            external = evaluate(predictions, people, experiment.protocol) if both_groups else None
-            write_evaluation(folder / "holdout", predictions, external, people)
+            judged = can_evaluate(people["label"], experiment.protocol.outcome)
+            write_evaluation(folder / "holdout", predictions, self._evaluate(predictions, people) if judged else None)
+
+    def _evaluate(self, predictions: pd.DataFrame, people: pd.DataFrame) -> Evaluation:
+        setup = self.experiment.setup
+        subgroups = setup.question.options.subgroups or ()
+        return Evaluation(predictions, people, setup.rules, subgroups, setup.options.prevalence)
 
 
 def _unharmonized(experiment: Experiment) -> list[str]:
@@ -137,7 +219,8 @@ def _score_holdout(question: Question, model: Ensemble) -> pd.DataFrame:
     rows = question.rows("holdout")
     people = question.people.iloc[rows].assign(fold="holdout")
     batches = score_in_batches(model, question.features().of_people(rows), people)
-    return prediction_table(model.method, people, np.concatenate([scores.probabilities for _, scores in batches]))
+    values = np.concatenate([scores.probabilities for _, scores in batches])
+    return prediction_table(model.method, people, values, model.protocol.outcome)
 
 
 def write_explanations(folder: Path, experiment: Experiment, methods: Sequence[ModelSpec]) -> None:

@@ -5,7 +5,7 @@ feature set and model has the same people in the same order, so differences are 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,7 +27,7 @@ Metric = Callable[[Sample, np.ndarray], Estimate]
 Row = dict[str, Any]
 
 RESAMPLES = 1000
-RANKING = ("auroc", "auroc_balanced", "auprc")
+UNKNOWN = "unknown"
 WITHOUT_SCANS = ("covariates", "baseline")
 USUAL_SUBGROUPS = ("sex", "vendor", "age")
 AGE_BANDS = {"under 65": 0, "65 to 74": 65, "75 and over": 75}
@@ -113,7 +113,7 @@ class Number:
         return sample.residuals(sample.labels)
 
 
-OUTCOMES: dict[str, TwoClasses | Number] = {"classes": TwoClasses(), "number": Number()}
+JUDGES: dict[str, TwoClasses | Number] = {"classes": TwoClasses(), "number": Number()}
 
 
 class Evaluation:
@@ -133,16 +133,13 @@ class Evaluation:
     ) -> None:
         once = ~people["participant_id"].duplicated().to_numpy()
         by_model = {key: rows[once] for key, rows in predictions.groupby(["features", "model"], sort=False)}
-        self.people, self.rules, self.outcome = people[once].reset_index(drop=True), rules, OUTCOMES[rules.outcome]
-        self.values = {key: rows[self.outcome.column].to_numpy(float) for key, rows in by_model.items()}
+        self.people, self.rules, self.judge = people[once].reset_index(drop=True), rules, JUDGES[rules.outcome]
+        self.values = {key: rows[self.judge.column].to_numpy(float) for key, rows in by_model.items()}
         self.sample = _sample(self.people, next(iter(by_model.values()))["fold"].to_numpy(), rules)
         self.labels = self.sample.labels
         self._subgroups, self._prevalence, self.estimate = subgroups, prevalence, cache(self._estimate)
 
-    @property
-    def overlap(self) -> np.ndarray:
-        return self.sample.overlap + 1e-12
-
+    @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
         """By the name of their file."""
         pairs = [(key, other) for key in self.values for other in _rivals(key) if other in self.values]
@@ -150,17 +147,17 @@ class Evaluation:
 
     def table(self, names: Iterable[str] | None = None) -> pd.DataFrame:
         """A row for each feature set and model, with all scores or with the named ones."""
-        labels, outcome = self.labels, self.outcome
-        sizes = {"n": len(labels), **outcome.level(labels), "n_balanced": round(outcome.balanced_size(self.sample))}
+        labels, judge = self.labels, self.judge
+        sizes = {"n": len(labels), **judge.level(labels), "n_balanced": round(judge.balanced_size(self.sample))}
         rows = [
-            self._scores(key, names or outcome.scores) | sizes | {"warning": self.warning(key)} for key in self.values
+            self._scores(key, names or judge.scores) | sizes | {"warning": self.warning(key)} for key in self.values
         ]
         table = pd.DataFrame(rows)
-        return table[list(dict.fromkeys(["features", "model", *outcome.first_columns, *table]))]
+        return table[list(dict.fromkeys(["features", "model", *judge.first_columns, *table]))]
 
     def differences(self, pairs: Iterable[tuple[Key, Key]]) -> pd.DataFrame:
         """The first of each pair less the second."""
-        names = self.outcome.compared
+        names = self.judge.compared
         rows = [
             [*key, *other, *(end for name in names for end in _ends(self.difference(key, other, name)))]
             for key, other in pairs
@@ -173,20 +170,20 @@ class Evaluation:
 
     def subgroups(self) -> pd.DataFrame:
         """Scores within each value of the usual and the chosen columns, over all folds together."""
-        rows, outcome = [], self.outcome
+        rows, judge = [], self.judge
         for column in dict.fromkeys([*self.people.columns.intersection(USUAL_SUBGROUPS), *self._subgroups]):
             for value, members in rows_by_value(self.people, column, self.rules).items():
                 labels = self.labels[members]
                 sample, note = (
                     Sample.pooled(labels, cross_validated=self.sample.cross_validated),
-                    outcome.too_few(labels),
+                    judge.too_few(labels),
                 )
-                who = {"variable": column, "value": value, **outcome.counts(labels)}
+                who = {"variable": column, "value": value, **judge.counts(labels)}
                 for (features, model), everyone in self.values.items():
                     row, own = {"features": features, "model": model} | who, everyone[members]
-                    for name in outcome.in_subgroups:
+                    for name in judge.in_subgroups:
                         row |= columns_of(name, metrics.unknown(sample) if note else self._apply(name, sample, own))
-                    rows.append(row | outcome.means(labels, own) | {"n": len(labels), "note": note})
+                    rows.append(row | judge.means(labels, own) | {"n": len(labels), "note": note})
         return pd.DataFrame(rows)
 
     def warning(self, key: Key) -> str | None:
@@ -194,13 +191,13 @@ class Evaluation:
         if not np.isfinite(self.values[key]).all():
             return "The fit failed: some of its predictions are not numbers."
         _, plus, baseline = key[1].partition("+")
-        linear, name, outcome = (key[0], f"linear{plus}{baseline}"), self.outcome.compared[0], self.outcome
+        linear, name, judge = (key[0], f"linear{plus}{baseline}"), self.judge.compared[0], self.judge
         if key[1] in WITHOUT_SCANS or linear not in self.values:
             return None
         gap, theirs = self.difference(key, linear, name), self.estimate(linear, name)
-        if theirs.low > outcome.chance and -gap.value >= outcome.far_below / (2 if gap.high < 0 else 1):
+        if theirs.low > judge.chance and -gap.value >= judge.far_below / (2 if gap.high < 0 else 1):
             return (
-                f"The fit probably failed: its {outcome.title} is {self.estimate(key, name).value:.2f}, where a linear "
+                f"The fit probably failed: its {judge.title} is {self.estimate(key, name).value:.2f}, where a linear "
                 f"model of the same features reaches {theirs.value:.2f}. Its score says little about these features."
             )
         return None
@@ -209,20 +206,20 @@ class Evaluation:
         return self._apply(name, self.sample, self.values[key])
 
     def _apply(self, name: str, sample: Sample, values: np.ndarray) -> Estimate:
-        return self.outcome.scores[name](sample, values) if np.isfinite(values).all() else metrics.unknown(sample)
+        return self.judge.scores[name](sample, values) if np.isfinite(values).all() else metrics.unknown(sample)
 
     def _scores(self, key: Key, names: Iterable[str]) -> Row:
         row: Row = {"features": key[0], "model": key[1]}
         for name in names:
             row |= columns_of(name, estimate := self.estimate(key, name))
-            if f"{name}_sd" in self.outcome.first_columns:
+            if f"{name}_sd" in self.judge.first_columns:
                 row[f"{name}_sd"] = np.std(estimate.by_fold, ddof=1) if len(estimate.by_fold) > 1 else np.nan
         if not np.isfinite(self.values[key]).all():
             return row | {"calibration_slope": np.nan}
-        if self._prevalence is not None:
+        if self._prevalence is not None and self.rules.outcome == "classes":
             positive, negative = metrics.predictive_values(self.sample, self.values[key], self._prevalence)
             row |= {"assumed_prevalence": self._prevalence} | columns_of("ppv", positive) | columns_of("npv", negative)
-        return row | {"calibration_slope": self.outcome.slope(self.labels, self.values[key])}
+        return row | {"calibration_slope": self.judge.slope(self.labels, self.values[key])}
 
 
 def columns_of(name: str, estimate: Estimate) -> Row:
@@ -263,7 +260,7 @@ def rows_by_value(people: pd.DataFrame, column: str, rules: FitRules) -> dict[st
         values = _bands(values.astype(float), by_age=column == "age")
     rows = {str(value): members for value, members in values.groupby(values, observed=True).indices.items()}
     if values.isna().any():
-        rows["unknown"] = np.union1d(rows.pop("unknown", []), np.flatnonzero(values.isna())).astype(int)
+        rows[UNKNOWN] = np.union1d(rows.pop(UNKNOWN, []), np.flatnonzero(values.isna())).astype(int)
     return rows
 
 
@@ -283,7 +280,7 @@ def _bands(numbers: pd.Series, *, by_age: bool) -> pd.Series:
 def can_evaluate(labels: pd.Series, outcome: str = "classes") -> bool:
     """Whether an external test with these labels has scores: it needs both groups, or several different numbers."""
     known = labels.dropna().to_numpy(float)
-    return len(np.unique(known)) == 2 if outcome == "classes" else not OUTCOMES[outcome].too_few(known)
+    return len(np.unique(known)) == 2 if outcome == "classes" else not JUDGES[outcome].too_few(known)
 
 
 evaluate = Evaluation
@@ -296,14 +293,14 @@ def prediction_table(
     table = table.astype({"label": "Int64" if outcome == "classes" else float})
     table.insert(0, "model", method.model)
     table.insert(0, "features", method.feature_set.name)
-    return table.assign(**{OUTCOMES[outcome].column: values})
+    return table.assign(**{JUDGES[outcome].column: values})
 
 
 def write_evaluation(
     folder: Path, predictions: pd.DataFrame, evaluation: Evaluation | None, people: object = None
 ) -> pd.DataFrame:
     """Write the predictions and, where they can be evaluated, their scores. Returns the table of metrics."""
-    tables = {"predictions": predictions} | (evaluation.tables() if evaluation else {})
+    tables = {"predictions": predictions} | (evaluation.tables if evaluation else {})
     for name, table in tables.items():
         write_table(folder / f"{name}.tsv", table)
     return tables.get("metrics", pd.DataFrame())
@@ -314,9 +311,9 @@ def group_means(people: pd.DataFrame, rules: FitRules) -> np.ndarray:
 
     For a number, the two groups are the people below and above what their covariates predict.
     """
-    sample, outcome = _sample(people, np.zeros(len(people)), rules), OUTCOMES[rules.outcome]
-    contrast = outcome.contrast(sample)
-    weights = np.maximum((contrast if contrast.any() else outcome.contrast(sample.unadjusted)) * [[-1], [1]], 0)
+    sample, judge = _sample(people, np.zeros(len(people)), rules), JUDGES[rules.outcome]
+    contrast = judge.contrast(sample)
+    weights = np.maximum((contrast if contrast.any() else judge.contrast(sample.unadjusted)) * [[-1], [1]], 0)
     return weights / np.maximum(weights.sum(1, keepdims=True), 1e-12)
 
 

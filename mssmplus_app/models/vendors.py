@@ -13,12 +13,10 @@ from mssmplus_app.cohort.question import Question
 from mssmplus_app.cohort.requirements import least_group_size
 from mssmplus_app.cohort.values import UNKNOWN_VENDOR
 from mssmplus_app.maps.effects import Effect, map_effect
-from mssmplus_app.messages import InputError
+from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.models.chain import ModelSpec, Preparation
-from mssmplus_app.models.evaluation import evaluate
-from mssmplus_app.models.experiments import Findings
+from mssmplus_app.models.experiments import Findings, leave_out
 from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
-from mssmplus_app.models.folds import Split
 from mssmplus_app.models.recipes import Recipe
 from mssmplus_app.models.ridge import fit_ridge
 from mssmplus_app.options import MapOptions, ModelOptions, QuestionOptions, split_options
@@ -26,6 +24,7 @@ from mssmplus_app.stats.metrics import auroc
 from mssmplus_app.stats.tensors import standard_scaling
 from mssmplus_app.stats.vendors import matched_subsets, welch_tests
 
+SUBSET, EVERYONE = "matched subset", "everyone of the vendor"
 PLAIN_PLS = Recipe(pool_weights=False, balance_families=False)
 
 
@@ -40,13 +39,19 @@ class VendorFindings(Findings):
 
 
 def vendor_methods(setup: Setup) -> list[ModelSpec]:
-    _comparable_vendors(setup.question.people, setup.options.folds)
+    _comparable_vendors(setup)
     return 2 * setup.methods()  # in the subsets, and with each vendor left out
 
 
-def _comparable_vendors(people: pd.DataFrame, folds: int) -> list[str]:
+def _comparable_vendors(setup: Setup) -> list[str]:
     """Those with enough cases and controls to be cross-validated alone."""
-    analysed, least = people[people["role"] == "analysis"], least_group_size(folds)
+    if setup.rules.outcome != "classes":
+        raise InputError(
+            f"--analyses vendors matches the vendors in their cases and controls, but {setup.question.outcome.name} "
+            "is a number. Use --subgroups vendor and --leave-out vendor in its place.",
+            Exit.USAGE,
+        )
+    analysed, least = setup.question.people.query("role == 'analysis'"), least_group_size(setup.options.folds)
     counts = pd.crosstab(analysed["vendor"], analysed["label"].map({1: "cases", 0: "controls"}).rename("group"))
     vendors = [vendor for vendor in counts.index[counts.min(axis=1) >= least] if vendor != UNKNOWN_VENDOR]
     if len(vendors) < 2:
@@ -58,11 +63,32 @@ def _comparable_vendors(people: pd.DataFrame, folds: int) -> list[str]:
 
 
 def compare_vendors(source: Cohort | Question, **options: Any) -> VendorFindings:
-    """Do the findings hold on each vendor's scanners, and do the scanners show in the features?"""
+    """Ask whether the findings hold on each vendor's scanners, and whether the scanners show in the features.
+
+    Parameters
+    ----------
+    source : Cohort or Question
+        It must compare two groups, and have two vendors with at least 8 people of each group.
+    **options
+        Those of `map_effect` and of `cross_validate`.
+
+    Returns
+    -------
+    VendorFindings
+        Its ``tables`` are the files of ``vendors/``, and its ``effects`` are the maps of each vendor's subset. The
+        column ``people`` of a table says whom the table is about.
+
+    Examples
+    --------
+    >>> found = mp.compare_vendors(cohort, models="linear", permutations=99)  # doctest: +SKIP
+    >>> found.tables["left_out_metrics"][["vendor", "n", "auroc"]]  # doctest: +SKIP
+    """
     mapping, modelling, asked = split_options(options, MapOptions, ModelOptions, QuestionOptions)
-    setup = Setup.of(source, modelling | asked).read()
+    setup = Setup.of(source, modelling | asked)
+    _comparable_vendors(setup)  # before anything is read
+    setup = setup.read()
     question, people = setup.question, setup.question.people
-    vendors, labels = _comparable_vendors(people, setup.options.folds), people["label"].to_numpy(float)
+    vendors, labels = _comparable_vendors(setup), people["label"].to_numpy(float)
     rows = np.intersect1d(question.rows("analysis"), np.flatnonzero(people["vendor"].isin(vendors)))
     matched = matched_subsets(
         people["vendor"].to_numpy(str)[rows], labels[rows], np.random.default_rng(setup.rules.seed)
@@ -70,7 +96,7 @@ def compare_vendors(source: Cohort | Question, **options: Any) -> VendorFindings
     subsets = {vendor: rows[subset] for vendor, subset in matched.items()}
     effects = [map_effect(question.of_people(subset), **mapping) for subset in subsets.values()]
     experiment, harmonized = Experiment.of(setup), setup.rules.batch or "vendor"
-    tables = _within_vendors(setup, subsets, effects) | _leave_one_out(setup, vendors)
+    tables = _within_vendors(setup, subsets, effects) | _left_out(setup)
     tables |= _compare_means(experiment, vendors, effects[0].options.alpha)
     tables["predictability"] = pd.concat(
         _predictability(replace(experiment, protocol=replace(setup.rules, batch=batch)), vendors).assign(
@@ -91,33 +117,27 @@ def compare_vendors(source: Cohort | Question, **options: Any) -> VendorFindings
 def _within_vendors(setup: Setup, subsets: dict[str, np.ndarray], effects: Sequence[Effect]) -> dict[str, pd.DataFrame]:
     shares, metrics, predictions = [], [], []
     for number, ((vendor, rows), effect) in enumerate(zip(subsets.items(), effects, strict=True), 1):
-        shares.append(effect.summary.assign(vendor=vendor, folder=f"vendor-{number}"))
         experiment = Experiment.of(setup, rows)
         experiment.run(setup.methods(), f"Training on {vendor}")
         predictions.append(experiment.predictions(setup.methods()).assign(vendor=vendor))
-        metrics.append(experiment.evaluate(predictions[-1]).table().assign(vendor=vendor))
+        evaluation = experiment.evaluate(predictions[-1])
+        who = {"vendor": vendor, "n": len(rows), **evaluation.judge.counts(evaluation.labels)}
+        metrics.append(evaluation.table().assign(**who))
+        shares.append(effect.summary.assign(folder=f"vendor-{number}", **who))
     named = {"shares": shares, "metrics": metrics, "predictions": predictions}
-    return {name: pd.concat(tables).set_index("vendor").reset_index() for name, tables in named.items()}
+    return {name: _joined(tables, "vendor", SUBSET) for name, tables in named.items()}
 
 
-def _leave_one_out(setup: Setup, vendors: list[str]) -> dict[str, pd.DataFrame]:
-    """No one from the tested vendor takes part in any fit, so there is no separate age reference."""
-    experiment = Experiment.of(setup)
-    labels, rows = experiment.people["label"].to_numpy(), np.arange(len(experiment.people))
-    splits = [
-        Split.testing(vendor, rows[experiment.people["vendor"] == vendor], rows, labels, rows[:0], setup.rules.seed)
-        for vendor in vendors
-    ]
-    experiment = replace(experiment, splits=splits)
-    experiment.run(setup.methods(), "Leaving each vendor out")
-    predictions, tested = experiment.predictions(setup.methods()), experiment.tested
-    tables = [
-        evaluate(own, tested[tested["fold"] == vendor], setup.rules).table().assign(vendor=vendor)
-        for vendor, own in predictions.groupby("fold")
-    ]
+def _joined(tables: Sequence[pd.DataFrame], first_column: str, people: str) -> pd.DataFrame:
+    return pd.concat(tables).set_index(first_column).reset_index().assign(people=people)
+
+
+def _left_out(setup: Setup) -> dict[str, pd.DataFrame]:
+    tables = leave_out(setup, "vendor", setup.methods()).tables
+    scored = tables["metrics"].query("note.isna()").drop(columns=["variable", "note"])
     return {
-        "left_out_metrics": pd.concat(tables).set_index("vendor").reset_index(),
-        "left_out_predictions": predictions,
+        "left_out_metrics": _joined([scored.rename(columns={"value": "vendor"})], "vendor", EVERYONE),
+        "left_out_predictions": tables["predictions"].assign(people=EVERYONE),
     }
 
 
@@ -136,9 +156,8 @@ def _compare_means(experiment: Experiment, vendors: list[str], alpha: float) -> 
         table = table[table["vendor"].isin(vendors)]
         means.append(table.assign(features=feature_set.name))
         result = welch_tests(table["mean_score"].to_numpy(), table["vendor"].to_numpy(str), alpha)
-        tests.append(result.assign(features=feature_set.name))
-    named = {"means": means, "welch": tests}
-    return {name: pd.concat(tables).set_index("features").reset_index() for name, tables in named.items()}
+        tests.append(result.assign(features=feature_set.name, n=len(table)))
+    return {"means": _joined(means, "features", EVERYONE), "welch": _joined(tests, "features", EVERYONE)}
 
 
 def _predictability(experiment: Experiment, vendors: list[str]) -> pd.DataFrame:
@@ -160,4 +179,5 @@ def _predictability(experiment: Experiment, vendors: list[str]) -> pd.DataFrame:
                     scores = means[test] @ fit_ridge(means[train], known * 1.0, np.ones(len(train))).coefficients
                     rows.append([feature_set.name, vendor, auroc(unseen, scores.numpy(), np.ones((1, len(test))))[0]])
     folds = pd.DataFrame(rows, columns=["features", "vendor", "auroc"]).groupby(["features", "vendor"], sort=False)
-    return folds["auroc"].agg(auroc="mean", auroc_sd="std").reset_index()
+    n = int((experiment.tested["label"] == 0).sum())
+    return folds["auroc"].agg(auroc="mean", auroc_sd="std").reset_index().assign(n=n, people="controls")
