@@ -21,7 +21,13 @@ from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.models.card import cohort_digest, describe_population
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.ensemble import Ensemble
-from mssmplus_app.models.evaluation import Evaluation, can_evaluate, prediction_table, score_in_batches, write_evaluation
+from mssmplus_app.models.evaluation import (
+    Evaluation,
+    can_evaluate,
+    prediction_table,
+    score_in_batches,
+    write_evaluation,
+)
 from mssmplus_app.models.experiments import Findings, leave_out, values_to_leave_out
 from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
 from mssmplus_app.models.patches import by_region
@@ -68,7 +74,8 @@ def planned_methods(setup: Setup) -> list[ModelSpec]:
     """Each model as often as it will be cross-validated. Options that the cohort does not allow stop here."""
     if setup.options.prevalence and setup.rules.outcome != "classes":
         raise InputError(
-            f"--prevalence is a share of cases, but {setup.question.outcome.name} is a number. Leave it out.", Exit.USAGE
+            f"--prevalence is a share of cases, but {setup.question.outcome.name} is a number. Leave it out.",
+            Exit.USAGE,
         )
     column = setup.question.options.leave_out
     left_out = sum(not note for _, note in values_to_leave_out(setup, column).values()) if column else 0

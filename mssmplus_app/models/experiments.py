@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
@@ -143,7 +144,9 @@ def ablate(source: Cohort | Question, **options: Any) -> Findings:
 
 def _step_table(steps: Sequence[tuple[str, str, str, str]], model: str, evaluation: Evaluation) -> pd.DataFrame:
     kinds, changes, names, baselines = zip(*steps, strict=True)
-    table = evaluation.differences(((name, model), (other, model)) for name, other in zip(names, baselines, strict=True))
+    table = evaluation.differences(
+        ((name, model), (other, model)) for name, other in zip(names, baselines, strict=True)
+    )
     table = evaluation.table(evaluation.judge.compared).merge(table, how="right")
     table["warning"] = [
         evaluation.warning((name, model))
@@ -196,17 +199,18 @@ def leave_out(setup: Setup, column: str, methods: Sequence[ModelSpec]) -> Findin
     experiment = replace(experiment, splits=splits)
     experiment.run(methods, f"Leaving out each {column}")
     predictions, tested, tables = experiment.predictions(methods), experiment.tested, []
-    judged = {"rules": setup.rules, "prevalence": setup.options.prevalence}
-    overall = Evaluation(predictions, tested, **judged).table()
+    evaluate = partial(Evaluation, rules=setup.rules, prevalence=setup.options.prevalence)
+    overall = evaluate(predictions, tested).table()
     for value, (rows, note) in values.items():
         scores = overall[["features", "model"]].assign(n=len(rows))
         if not note:
-            own = predictions[predictions["fold"] == value], tested[tested["fold"] == value]
-            scores = Evaluation(*own, **judged).table()
+            scores = evaluate(predictions[predictions["fold"] == value], tested[tested["fold"] == value]).table()
         counts = JUDGES[setup.rules.outcome].counts(labels[rows])
         tables.append(scores.assign(variable=column, value=value, **counts, note=note))
     table = pd.concat(tables, ignore_index=True)
     table = table[list(dict.fromkeys(["variable", "value", *overall, *table]))]
     small = [value for value, (_, note) in values.items() if note]
     notes = [f"These values of {column} were not left out, and leave_out/metrics.tsv says why: {listing(small)}."]
-    return Findings("leave_out", {"metrics": table, "overall": overall, "predictions": predictions}, {}, notes * bool(small))
+    return Findings(
+        "leave_out", {"metrics": table, "overall": overall, "predictions": predictions}, {}, notes * bool(small)
+    )
