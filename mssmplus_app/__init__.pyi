@@ -7,6 +7,7 @@ from .maps.effects import map_effect as map_effect
 from .messages import InputError as InputError
 from .models.cross_validation import CrossValidation as CrossValidation
 from .models.cross_validation import cross_validate as cross_validate
+from .models.experiments import Findings as Findings
 from .models.experiments import ablate as ablate
 from .models.experiments import sweep as sweep
 from .models.trained import TrainedModel as TrainedModel

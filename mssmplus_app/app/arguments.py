@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from mssmplus_app import __version__
-from mssmplus_app.app.settings import ANALYSES, Settings
+from mssmplus_app.app.settings import ANALYSES, DEFAULT_ANALYSES, Settings
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.models.recipes import MODELS
@@ -164,7 +164,7 @@ def _cohort_options(add: Add) -> None:
 
 def _analysis_options(add: Add) -> None:
     add("--name", "folder of this analysis (default: made from the question, such as ADvsCN)")
-    add("--analyses", f"any of {', '.join(ANALYSES)}", "ANALYSIS")
+    add("--analyses", f"any of {', '.join(ANALYSES)} (default: {' '.join(DEFAULT_ANALYSES)})", "ANALYSIS")
     add("--features", f"mssmplus, mssm, or families joined by + from {', '.join(FAMILIES)}", "SET")
     add("--covariates", "columns that are held equal, or none (default: age, sex and vendor, where they are known "
         "and vary)", "COLUMN")
@@ -191,7 +191,7 @@ def _model_options(add: Add) -> None:
     add("--models", f"any of {', '.join(MODELS)} (default: {' '.join(DEFAULT_MODELS)})", "MODEL", choices=MODELS)
     add("--baseline", "what a clinic already knows beside the covariates, or none (default: hippocampus, when nearly "
         "all scans have it)", "COLUMN")
-    add("--subgroups", "give scores within each value of these columns (default: sex vendor age)", "COLUMN")
+    add("--subgroups", "give scores within each value of these columns, beside sex, vendor and age", "COLUMN")
     add("--leave-out", "score each value of this column with a model that saw none of it", "COLUMN")
     add("--prevalence", "share of cases at which predictive values are given (default: the cohort's)", "SHARE")
     add("--supervertices", "patches in a hemisphere (default: 1280; 320 on fsaverage6, 80 on fsaverage5)", "N")

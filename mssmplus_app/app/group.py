@@ -32,7 +32,7 @@ class Analysis(NamedTuple):
 
 CALLS = {
     "maps": Analysis("map_effect", (MapOptions,)),
-    "classify": Analysis("cross_validate", (ModelOptions,), "fitting:Setup.methods"),
+    "classify": Analysis("cross_validate", (ModelOptions,), "cross_validation:planned_methods"),
     "vendors": Analysis("compare_vendors", (MapOptions, ModelOptions), "vendors:vendor_methods"),
     "sweep": Analysis("sweep", (ModelOptions,), "experiments:sweep_methods"),
     "ablation": Analysis("ablate", (ModelOptions,), "experiments:ablation_methods"),

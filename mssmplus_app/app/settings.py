@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from mssmplus_app.work.workspace import Workspace
 
 ANALYSES = ("maps", "classify", "vendors", "sweep", "ablation")
+DEFAULT_ANALYSES = ANALYSES[:2]
 SIGNS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "=": "-", ",": "+"}
 
 
@@ -57,9 +58,15 @@ class Settings(Sources, Machine, QuestionOptions, MapOptions, RegionOptions, Mod
     compute_lgi: bool = False
 
     name: str | None = option(None, folder_name)
-    analyses: tuple[str, ...] = option(("maps", "classify"), Choice(ANALYSES), many=True)
+    analyses: tuple[str, ...] = option((), Choice(ANALYSES), many=True)
     features: tuple[FeatureSet, ...] = option(("mssmplus", "thickness"), feature_set, many=True)
     adapt: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.analyses:  # an interaction is a matter of maps; a model would only repeat the main question
+            usual = (name for name in DEFAULT_ANALYSES if not (self.interaction and name == "classify"))
+            object.__setattr__(self, "analyses", tuple(usual))
 
     def conflicts(self) -> dict[str, Any]:
         return super().conflicts() | {"--adapt needs the --model to adapt.": self.adapt and not self.model}

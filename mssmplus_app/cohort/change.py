@@ -25,7 +25,7 @@ GIVE_TIMES = "Give a date (acq_time or EXAMDATE) or an age for each visit, in th
 SCANNER = ["site", "vendor", "scanner", "field_strength", "software"]
 LEAST_YEARS = 1 / 12  # over less time, a yearly change would be the noise of a rescan, many times enlarged
 RATIOS = np.logspace(-3, 3, 61)  # of the variance of true slopes to the noise variance, per year squared
-USUAL_RATIO = 1.0
+USUAL_RATIO = 0.3  # that of hippocampal volume in OASIS-2
 SAMPLES, SAMPLE_MM2 = 128, 150  # places in a hemisphere at which the ratio is estimated, each as large as a kernel
 VERTICES_AT_ONCE = 2048
 
