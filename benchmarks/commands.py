@@ -28,10 +28,12 @@ class Run:
         return Counter({title: 3600 * int(hours or 0) + 60 * int(m) + int(s) for title, hours, m, s in bars})
 
 
-def command(*words: object, program: str = "mssmplus") -> Run:
+def command(*words: object, program: str = "mssmplus", package: Path | None = None) -> Run:
+    """``package`` is a folder whose ``mssmplus_app`` is run in place of the installed one."""
+    start = [sys.executable, "-m", "mssmplus_app"] if package else [Path(sys.executable).with_name(program)]
     with tempfile.TemporaryFile("w+") as log:
         started, peak = time.perf_counter(), 0
-        process = subprocess.Popen([Path(sys.executable).with_name(program), *map(str, words)], stdout=log, stderr=log)
+        process = subprocess.Popen([*start, *map(str, words)], cwd=package, stdout=log, stderr=log)
         while process.poll() is None:
             with suppress(psutil.Error):
                 parent = psutil.Process(process.pid)
@@ -45,6 +47,6 @@ def command(*words: object, program: str = "mssmplus") -> Run:
         return Run(seconds, peak / 1e9, log.read())
 
 
-def group_level(folder: Path, options: str) -> Run:
+def group_level(folder: Path, options: str, package: Path | None = None) -> Run:
     """On ``folder/bids`` and ``folder/output``."""
-    return command(folder / "bids", folder / "output", "group", *options.split())
+    return command(folder / "bids", folder / "output", "group", *options.split(), package=package)

@@ -54,7 +54,7 @@ def on_people(count: int) -> dict[str, Callable]:
     people = draw_people(Scenario(people=count, seed=808))
     people = people.assign(label=(people.diagnosis == "AD") * 1.0, site=RNG.integers(0, count // 30, count))
     labels, scores, rows = people.label.to_numpy(), RNG.random(count), np.arange(count)
-    design, counts = Design.fit(people, ["age", "sex"], ["sex"]), metrics.bootstrap_counts(labels, 1000, RNG)
+    design, counts = Design.fit(people, ["age", "sex"], ["sex"]), RNG.poisson(1, (1000, count))
     features = RNG.standard_normal((10_000, 11, count), np.float32)
     return {
         "`Overlap.fit`": lambda: Overlap.fit(people, design),

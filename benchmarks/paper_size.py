@@ -18,6 +18,7 @@ from timing import duration, markdown, seconds
 
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
+from mssmplus_app.io.files import write_table
 from mssmplus_app.io.template import Template, load_template
 from mssmplus_app.stats.tensors import product
 from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
@@ -33,11 +34,12 @@ STRATA = [
     ("Philips", "CN", 73.3, 8.2, 43 + 25, 23 + 25),
 ]
 MAPS = "--analyses maps --features thickness gwc mssm mssmplus"
-REGIONAL = "--analyses classify --features mssmplus --models sv-vit-regional linear"
+CLASSIFY = "--analyses classify --features mssmplus"
 RUNS = {
     "Maps of four sets, from the GIFTI files": MAPS,
-    "Then four-fold `sv-vit-regional` and `linear` on MSSM+": REGIONAL,
-    "Then four-fold `sv-vit` on MSSM+": "--analyses classify --features mssmplus --models sv-vit",
+    "Then their TFCE": f"{MAPS} --correction tfce",
+    "Then the default models on MSSM+, in four folds": CLASSIFY,
+    "Then the regional tables": "--analyses regions --features mssmplus",
 }
 N_MAPS, N_LABELLINGS = 11, 10_001
 
@@ -51,6 +53,30 @@ def papers_people(count: int) -> pd.DataFrame:
     ]
     people = pd.DataFrame(rows, columns=["vendor", "diagnosis", "age", "sex"]).sample(count, random_state=0)
     return people.assign(participant_id=[f"sub-{number:04}" for number in range(count)]).reset_index(drop=True)
+
+
+def papers_cohort(scratch: Path, template: Template, count: int) -> Path:
+    """A folder with ``bids`` and ``output``, which is written once."""
+    folder = scratch.absolute() / f"{count}-people"
+    if not (folder / "written.txt").exists():
+        write_cohort(Simulation(template, Scenario(), papers_people(count)), folder / "bids", folder / "output")
+        (folder / "written.txt").touch()
+    return folder
+
+
+def as_visits(folder: Path, visits: int = 4, most_people: int = 500) -> Path:
+    """Links to the same feature files, as yearly visits of fewer people. Only their time is of interest."""
+    linked, scans = folder.with_name("visits"), pd.read_csv(folder / "bids/participants.tsv", sep="\t")
+    shutil.rmtree(linked, ignore_errors=True)
+    person, visit = np.divmod(np.arange(min(len(scans) // visits, most_people) * visits), visits)
+    table = scans.iloc[person].assign(session_id=[f"ses-M{12 * each:03}" for each in visit])
+    for old, new in zip(scans["participant_id"], table.itertuples(), strict=False):
+        (anat := linked / f"output/{new.participant_id}/{new.session_id}/anat").mkdir(parents=True)
+        for path in folder.glob(f"output/{old}/anat/*.gii"):
+            (anat / path.name.replace(old, f"{new.participant_id}_{new.session_id}")).symlink_to(path)
+    write_table(linked / "bids/participants.tsv", table.assign(age=table["age"] + visit))
+    (linked / "bids/derivatives").symlink_to(folder / "bids/derivatives")
+    return linked
 
 
 def forget(paths: Sequence[Path]) -> None:
@@ -91,7 +117,7 @@ def multiplications_a_second() -> float:
     return 2048**3 / seconds(lambda: product(rows, others), 5, warm_up=True)
 
 
-def limits(folder: Path, template: Template, people: int, maps: Run, regional: Run) -> pd.DataFrame:
+def limits(folder: Path, template: Template, people: int, maps: Run, models: Run) -> pd.DataFrame:
     files, store = sorted(folder.glob("output/sub-*/anat/*.gii")), sorted(folder.glob("work/store/*/values.f32"))
     store_s, rate, tiles = reading_s(store), multiplications_a_second(), []
     for side in template:
@@ -107,29 +133,27 @@ def limits(folder: Path, template: Template, people: int, maps: Run, regional: R
         ("Smoothing", smoothing, "Reading the store", store_s),
         ("Permutations and clusters", testing, "Their matrix products", products * product_s),
         ("The same", testing, "The product at every vertex", template.n_cortex * people * product_s),
-        ("The sums of four folds", regional.stages["Summing the folds"], "Reading the store", store_s),
+        ("The sums of four folds", models.stages["Summing the folds"], "Reading the store", store_s),
     ]
     cells = [(stage, f"{own} s", limit, duration(least), f"{own / least:.2g}") for stage, own, limit, least in rows]
-    return pd.DataFrame(cells, columns=["Stage", "Time", "Compared with", "That", "Ratio"])
+    return pd.DataFrame(cells, columns=["Stage", "Time", "Its limit", "Time at the limit", "Ratio"])
 
 
 def whole_cohort(folder: Path, template: Template, people: int) -> None:
-    common = f"-w {folder}/work --mem-gb 12"
+    common = f"-w {folder}/work --mem-gb 4"
     runs = [group_level(folder, f"{each} {common} --name run{n}") for n, each in enumerate(RUNS.values())]
     rows = [(work, f"{run.seconds:.0f} s", f"{run.peak_gb:.1f} GB") for work, run in zip(RUNS, runs, strict=True)]
     print(markdown(pd.DataFrame(rows, columns=[f"{people:,} people", "Time", "Peak memory"])), end="\n\n", flush=True)
-    print(markdown(limits(folder, template, people, runs[0], runs[1])), end="\n\n", flush=True)
+    print(markdown(limits(folder, template, people, runs[0], runs[2])), end="\n\n", flush=True)
 
 
-def scaling(folder: Path, people: pd.DataFrame) -> None:
-    rows, labels = [], people.sort_values("diagnosis", kind="stable").participant_id.to_numpy()
-    for count in (each for each in (40, 400, 200, 2000) if each <= len(labels)):
-        start_afresh(folder)
-        (folder / "labels.txt").write_text("\n".join(labels[np.arange(count) * len(labels) // count]))
-        common = f"--participant-label {folder}/labels.txt -w {folder}/work --mem-gb 4"
-        runs = [group_level(folder, f"{each} {common} --name run{n}") for n, each in enumerate((MAPS, REGIONAL))]
-        rows.append([f"{count:,}", *(f"{run.seconds:.0f} s, {run.peak_gb:.1f} GB" for run in runs)])
-    print(markdown(pd.DataFrame(rows, columns=["People, under `--mem-gb 4`", "Maps", "Classification"])), flush=True)
+def yearly_change(folder: Path) -> None:
+    start_afresh(folder)
+    linked = as_visits(folder)
+    run = group_level(linked, f"--change --analyses maps -w {folder}/work --mem-gb 4")
+    print(
+        f"Change maps from the GIFTI files: {run.seconds:.0f} s, {run.peak_gb:.1f} GB, {dict(run.stages)}", flush=True
+    )
 
 
 def start_afresh(folder: Path) -> None:
@@ -143,18 +167,15 @@ def main() -> None:
     parser.add_argument("fsaverage", type=Path, help="FreeSurfer's fsaverage folder")
     parser.add_argument("folder", type=Path, help="a folder for this alone; its cohort is kept for the next run")
     parser.add_argument("--people", type=int, default=2138)
-    parser.add_argument("--parts", nargs="+", choices=("whole", "scaling"), default=("whole", "scaling"))
+    parser.add_argument("--parts", nargs="*", choices=("whole", "change"), default=("whole", "change"))
     arguments = parser.parse_args()
-    folder, people = arguments.folder.absolute() / f"{arguments.people}-people", papers_people(arguments.people)
     template = load_template("fsaverage", arguments.fsaverage.absolute())
-    if not (folder / "written.txt").exists():
-        write_cohort(Simulation(template, Scenario(), people), folder / "bids", folder / "output")
-        (folder / "written.txt").touch()
-    if "scaling" in arguments.parts:
-        scaling(folder, people)
+    folder = papers_cohort(arguments.folder, template, arguments.people)
     if "whole" in arguments.parts:
         start_afresh(folder)
-        whole_cohort(folder, template, len(people))
+        whole_cohort(folder, template, arguments.people)
+    if "change" in arguments.parts:
+        yearly_change(folder)
 
 
 if __name__ == "__main__":

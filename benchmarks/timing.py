@@ -26,7 +26,7 @@ def comparison(rows: list[tuple[str, str, float, float]]) -> str:
     cells = [
         (work, peer, duration(theirs), duration(ours), f"{theirs / ours:.3g}") for work, peer, theirs, ours in rows
     ]
-    return markdown(pd.DataFrame(cells, columns=["Work", "Compared with", "That", "MSSM+", "Ratio"]))
+    return markdown(pd.DataFrame(cells, columns=["Work", "Compared with", "Its time", "MSSM+", "Ratio"]))
 
 
 def duration(time_s: float) -> str:
