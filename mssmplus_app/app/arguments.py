@@ -139,6 +139,8 @@ def _participant_options(add: Add) -> None:
     add("--bids-filter-file", "JSON file that says which T1w images to use", "FILE")
     add("--sampling", "how intensities are read between voxel centres")
     add("--compute-lgi", "compute local gyrification, without MATLAB")
+    add("--coregister", "when recon-all runs here, also align the session's T2w or FLAIR image to the T1w, for the "
+        "features gwct2 and gwcflair; the surfaces do not change", "IMAGE")
 
 
 def _question_options(add: Add) -> None:

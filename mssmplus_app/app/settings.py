@@ -56,6 +56,7 @@ class Settings(Sources, Machine, QuestionOptions, MapOptions, RegionOptions, Mod
     fs_license_file: Path | None = option(None, existing_file)
     sampling: str = option("trilinear", Choice(("trilinear", "nearest")))
     compute_lgi: bool = False
+    coregister: tuple[str, ...] = option((), Choice(("T2w", "FLAIR")), many=True)
 
     name: str | None = option(None, folder_name)
     analyses: tuple[str, ...] = option((), Choice(ANALYSES), many=True)

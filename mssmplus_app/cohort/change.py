@@ -22,7 +22,7 @@ from mssmplus_app.messages import InputError, listing
 from mssmplus_app.work.jobs import Job, fingerprint
 
 GIVE_TIMES = "Give a date (acq_time or EXAMDATE) or an age for each visit, in the sessions tables or with --phenotype."
-SCANNER = ["site", "vendor", "scanner", "field_strength", "software"]
+SCANNER = ["site", "vendor", "scanner", "field_strength", "software", "longitudinal_base"]
 LEAST_YEARS = 1 / 12  # over less time, a yearly change would be the noise of a rescan, many times enlarged
 RATIOS = np.logspace(-3, 3, 61)  # of the variance of true slopes to the noise variance, per year squared
 USUAL_RATIO = 0.3  # that of hippocampal volume in OASIS-2
@@ -30,8 +30,11 @@ SAMPLES, SAMPLE_MM2 = 128, 150  # places in a hemisphere at which the ratio is e
 VERTICES_AT_ONCE = 2048
 
 
-def unusable_visits(scans: pd.DataFrame) -> pd.Series:
+def unusable_visits(scans: pd.DataFrame, cohort: Cohort) -> pd.Series:
     """Why each of these scans gives no slope, or None. Of a person's scanners, that with the most spread is kept."""
+    scans = scans.assign(
+        longitudinal_base=[each.record.get("LongitudinalBase") for each in cohort.files_of(scans["scan"])]
+    )
     person, untimed = scans["participant_id"], scans["years"].isna()
     if untimed[repeated := person.duplicated(keep=False)].mean() > 0.5:
         raise InputError(

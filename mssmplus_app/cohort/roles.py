@@ -252,7 +252,7 @@ class _Casting:
     def _choose_scans(self) -> None:
         """All visits for ``--change``; else the earliest with a label, else the earliest. Rows are in visit order."""
         if self.options.change:
-            reasons = change.unusable_visits(self.candidates).reindex(self.table.index)
+            reasons = change.unusable_visits(self.candidates, self.cohort).reindex(self.table.index)
             self.exclude(reasons.notna(), reasons)
             self.table.loc[self.candidates.index, "role"] = "analysis"
             return
