@@ -1,66 +1,193 @@
-"""What a saved model says about itself and the people it was trained on. Reading it needs no torch."""
+"""What a saved model says about its question and the people who trained it. Reading it needs no torch."""
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from mssmplus_app.cohort.question import Question
+from mssmplus_app.cohort.roles import SCANNER_COLUMNS
+from mssmplus_app.cohort.values import UNKNOWN_VENDOR as UNKNOWN
+from mssmplus_app.features import FAMILIES, SPACES, FeatureSet
 from mssmplus_app.io.derivatives import read_record
+from mssmplus_app.io.feature_files import ScanFiles, freesurfer_era
 from mssmplus_app.messages import Exit, InputError, listing
 
 MODEL_FORMAT_VERSION = 2
 SEEN = "the model was trained on this person, who is therefore not evaluated"
-KEYS = {"FormatVersion", "Model", "Features", "Template", "Card", "Protocol", "Recipe", "Folds"}
+ASKING = ("groups", "outcome", "trend", "converts")  # the options that say what is predicted
+LEAST_PEOPLE = 5  # a value that fewer people share could tell who they are
+AGE_STEP = 5  # years; the ends of the training ages are rounded outwards to it, so that they are no one's own
+ENOUGH_CONTROLS = 10  # within AGE_STEP years of a person's age
+TITLES = {"freesurfer_version": "FreeSurfer version", "field_strength": "field strength"}
+
+NUMBER = int | float
+KEYS: dict[str, Any] = {
+    **{"FormatVersion": int, "Model": str, "Features": list, "Folds": list, "Recipe": dict},
+    **{"Template.Space": str, "Template.Source": str, "Template.Identity": str},
+    **{"Protocol.covariates": list, "Protocol.categories": list, "Protocol.batch": str | None},
+    **{"Card.FeatureSettings": dict, "Card.CrossValidation": dict, "Card.Population.Groups": list | None},
+    **{"Card.Population.AgeRange": list | None, "Card.Population.AgeMean": NUMBER | None},
+    "Card.Population.Counts.freesurfer_version": dict,
+}
+LATER_KEYS: dict[str, Any] = {  # those that an earlier format lacks, and gains when it is read
+    **{"Columns": list, "Card.TrainedOn": list, "Card.Question.name": str, "Card.Options.change": bool},
+    **{"Card.Population.People": int, "Card.Population.UsualAges": list | None},
+}
+CLASS_KEYS = dict.fromkeys(("Cases", "Controls", "CaseShare"), NUMBER)
+NUMBER_KEYS = dict.fromkeys(("OutcomeMean", "OutcomeSD"), NUMBER)
 
 
 def describe_model(folder: Path) -> dict[str, Any]:
-    """The content of a model's ``model.json``, in the present format."""
-    saved = read_record(folder / "model.json")
-    if saved.get("FormatVersion", 0) > MODEL_FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a later MSSM+ (model format {saved['FormatVersion']}). Upgrade.")
-    if not saved.keys() >= KEYS:
+    """The content of a model's ``model.json``, with its card in the present format."""
+    if not (saved := read_record(folder / "model.json")):
         inside = sorted(str(path.parent) for depth in ("*", "models/*") for path in folder.glob(f"{depth}/model.json"))
         remedy = f"Choose one of {listing(inside)}." if inside else "A model is a folder in group/NAME/models."
         raise InputError(f"{folder} has no whole model.json. {remedy}", Exit.MISSING_INPUT)
-    if saved["FormatVersion"] == 1:  # it trained on all tokens, and does not name its cohort
-        saved["Recipe"]["tokens_per_step"], saved["Card"]["TrainedOn"] = 0, []
+    if isinstance(version := saved.get("FormatVersion"), int) and version > MODEL_FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a later MSSM+ (model format {version}). Upgrade MSSM+ to use it.")
+    _require_keys(folder, saved, KEYS)
+    own = CLASS_KEYS if saved["Card"]["Population"]["Groups"] else NUMBER_KEYS
+    _require_keys(folder, saved, {f"Card.Population.{key}": kind for key, kind in own.items()})
+    if saved["FormatVersion"] < 3 or "Question" not in saved["Card"]:
+        _upgrade(saved)
+    _require_keys(folder, saved, LATER_KEYS)
+    if saved["Template"]["Space"] not in SPACES or not all(str(name) in FAMILIES for name in saved["Features"]):
+        raise InputError(f"{folder / 'model.json'} names a space or features that this MSSM+ lacks. Upgrade MSSM+.")
     return saved
 
 
-def describe_population(people: pd.DataFrame, groups: tuple[str, str] | None, columns: Iterable[str]) -> dict[str, Any]:
-    """Counts and rounded percentiles only, so that no one's own values are saved."""
-    ages = people["age"].dropna()
-    counted = {"sex", "vendor", "freesurfer_version", *columns}
+def _require_keys(folder: Path, saved: Mapping[str, Any], keys: Mapping[str, Any]) -> None:
+    for key, kind in keys.items():
+        value = reduce(lambda part, name: part.get(name, ...) if isinstance(part, dict) else ..., key.split("."), saved)
+        if not isinstance(value, kind):
+            fault = "lacks" if value is ... else "has a damaged value for"
+            raise InputError(f"{folder / 'model.json'} {fault} the key {key}. Copy the whole model folder again.")
+
+
+def _upgrade(saved: dict[str, Any]) -> None:
+    """Formats 1 and 2 always compared two groups at one visit."""
+    card, protocol = saved["Card"], saved["Protocol"]
+    population, groups = card["Population"], card["Population"]["Groups"] or ()
+    if saved["FormatVersion"] == 1:  # it trained on all tokens, and does not name its cohort
+        saved["Recipe"]["tokens_per_step"], card["TrainedOn"] = 0, []
+    plain = {"interaction": None, "interaction_levels": None, "change": False, "baseline": []}
+    card["Question"] = {"option": "groups", "kind": "classes", "name": " and ".join(groups), "groups": groups} | plain
+    card["Options"] = {"groups": groups, "change": False}
+    population |= {"People": population.get("Cases", 0) + population.get("Controls", 0), "UsualAges": None}
+    saved.setdefault("Columns", protocol["covariates"] if saved["Model"] == "covariates" else [])
+
+
+def make_card(question: Question, feature_set: FeatureSet, results: Mapping[str, Any]) -> dict[str, Any]:
+    """The card of a model that this question trained. ``results`` is its row of ``metrics.tsv``."""
+    people, options, outcome = question.people, question.options, question.outcome
+    asked = {name: getattr(options, name) for name in (*ASKING, "within") if getattr(options, name)}
+    population = describe_population(people[people["role"] == "analysis"], outcome.groups, [options.harmonize])
+    fitted = people[people["role"] != "holdout"]
+    controls = fitted[fitted["label"] == 0] if outcome.groups else fitted
     return {
-        "Groups": groups,
-        "Cases": int(people["label"].sum()),
-        "Controls": int((people["label"] == 0).sum()),
-        "CaseShare": float(people["label"].mean()),
-        "AgeMean": round(float(ages.mean()), 1) if len(ages) else None,
-        "AgeRange": [math.floor(ages.quantile(0.005)), math.ceil(ages.quantile(0.995))] if len(ages) else None,
-        "Counts": {column: people[column].value_counts().sort_index().to_dict() for column in sorted(counted)},
+        "Use": "Research use only. Not a medical device.",
+        "Question": question.record,
+        "Options": (asked or {"groups": outcome.groups}) | {"change": options.change},
+        "Population": population | {"UsualAges": _usual_ages(controls["age"].dropna().to_numpy(float))},
+        "FeatureSettings": {family: question.feature_settings[family] for family in feature_set.families},
+        "TrainedOn": [cohort_digest(question.scans[question.scans["role"] != "holdout"])],
+        "CrossValidation": {name: value for name, value in results.items() if pd.notna(value)},
     }
 
 
-def novelties(population: Mapping[str, Any], person: Mapping[str, Any]) -> list[str]:
-    """How a person lies outside a training population."""
-    found = []
-    if ages := population["AgeRange"]:
-        if pd.isna(person["age"]):
-            found.append(f"age is unknown, so the training average of about {population['AgeMean']:.0f} was assumed")
-        elif not ages[0] <= person["age"] <= ages[1]:
-            found.append(f"age {person['age']:g} is outside the training range of {ages[0]} to {ages[1]}")
-    for column, counts in population["Counts"].items():
-        title, value = column.replace("freesurfer_version", "FreeSurfer version"), person[column]
-        if counts and value not in counts and column != "sex":
-            state = "is unknown" if pd.isna(value) or value == "unknown" else f"{value} is new"
-            found.append(f"{title} {state}: the model was trained on {listing(counts, 5)}")
-    return found
+def describe_population(
+    people: pd.DataFrame, groups: tuple[str, str] | None, columns: Iterable[str | None]
+) -> dict[str, Any]:
+    """Counts and rounded figures only, so that no one's own values are saved."""
+    labels, ages = people["label"].astype(float), people["age"].dropna()
+    if groups:
+        outcome = {"Cases": int(labels.sum()), "Controls": int((labels == 0).sum()), "CaseShare": float(labels.mean())}
+    else:
+        outcome = {"OutcomeMean": float(f"{labels.mean():.4g}"), "OutcomeSD": float(f"{labels.std():.3g}")}
+    youngest, oldest = ages.astype(float).quantile([0.005, 0.995]) / AGE_STEP
+    counted = {"sex", "freesurfer_version", *SCANNER_COLUMNS, *filter(None, columns)}
+    return {
+        "Groups": groups,
+        "People": len(people),
+        **outcome,
+        "AgeMean": round(float(ages.mean()), 1) if len(ages) else None,
+        "AgeRange": [AGE_STEP * math.floor(youngest), AGE_STEP * math.ceil(oldest)] if len(ages) else None,
+        "Counts": {column: common_values(people[column]) for column in sorted(counted)},
+    }
 
 
-def cohort_digest(people: pd.DataFrame) -> str:
+def common_values(column: pd.Series) -> dict[str, int]:
+    """How many people have each value, without the rare values."""
+    counts = column.value_counts().sort_index()
+    return {str(value): int(people) for value, people in counts[counts >= LEAST_PEOPLE].items()}
+
+
+def _usual_ages(ages: np.ndarray) -> list[list[int]] | None:
+    """The spans of whole years at which there are enough controls nearby."""
+    if not len(ages):
+        return None
+    years = np.arange(131)
+    is_usual = (np.abs(ages - years[:, None]) <= AGE_STEP).sum(1) >= ENOUGH_CONTROLS
+    edges = np.flatnonzero(np.diff(is_usual, prepend=False, append=False))
+    return (edges.reshape(-1, 2) - [0, 1]).tolist()
+
+
+def cohort_digest(scans: pd.DataFrame) -> str:
     """One value for all their features together. It tells which ``cohort.tsv`` is theirs, and nothing about anyone."""
-    return hashlib.sha256(" ".join(sorted(people["checksum"].dropna())).encode()).hexdigest()[:24]
+    return hashlib.sha256(" ".join(sorted(scans["checksum"].dropna())).encode()).hexdigest()[:24]
+
+
+def mismatch(card: Mapping[str, Any], files: ScanFiles) -> str | None:
+    """Why a scan's features are not of the kind that the model was trained on."""
+    for family, trained in card["FeatureSettings"].items():
+        if None not in (trained, made := files.settings(family)) and made != trained:
+            return f"its {family} was made with {_spelt(made)}, and the model's with {_spelt(trained)}"
+    eras = {freesurfer_era(version) for version in card["Population"]["Counts"]["freesurfer_version"]}
+    version = files.freesurfer_version
+    if "sulc" in card["FeatureSettings"] and eras and version and freesurfer_era(version) not in eras:
+        return f"FreeSurfer {version} scales sulcal depth differently from the model's FreeSurfer ({eras.pop()})"
+    return None
+
+
+def _spelt(settings: Any) -> str:
+    return listing(f"{key} {value}" for key, value in settings.items())
+
+
+def novelties(population: Mapping[str, Any], person: Mapping[str, Any]) -> Iterator[str]:
+    """How a person's age and scanner lie outside a training population."""
+    yield from _about_age(population, person["age"])
+    strange = {
+        column: counts
+        for column, counts in population["Counts"].items()
+        if column != "sex" and set(counts) - {UNKNOWN} and _level(person[column]) not in counts
+    }
+    if "software" in strange:  # other software has another version too
+        strange.pop("freesurfer_version", None)
+    for column, counts in strange.items():
+        unit, value = " T" * (column == "field_strength"), _level(person[column])
+        is_whole = sum(counts.values()) >= population["People"]
+        state = "is unknown" if value == UNKNOWN else f"{value}{unit} is new" + " or was rare" * (not is_whole)
+        known = listing((level + unit for level in counts if level != UNKNOWN), 5)
+        yield f"{TITLES.get(column, column)} {state}: the model was trained on {known}"
+
+
+def _level(value: Any) -> str:
+    return UNKNOWN if pd.isna(value) else str(value)
+
+
+def _about_age(population: Mapping[str, Any], age: float) -> Iterator[str]:
+    if not (span := population["AgeRange"]):
+        return
+    usual, who = population["UsualAges"], "controls" if population["Groups"] else "people"
+    if pd.isna(age):
+        yield f"age is unknown for this scan, so the training average of about {population['AgeMean']:.0f} was assumed"
+    elif not span[0] <= age <= span[1]:
+        yield f"age {round(age, 1):g} is outside the training range of {span[0]} to {span[1]}"
+    elif usual is not None and not any(first <= round(age) <= last for first, last in usual):
+        yield f"few training {who} were of this age: under {ENOUGH_CONTROLS} were within {AGE_STEP} years of {age:.0f}"
