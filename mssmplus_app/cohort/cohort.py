@@ -126,7 +126,7 @@ class Cohort:
         scan's name. ``categories`` stay text even if they are digits, and ``diagnoses`` are the values asked about.
         """
         problems = {name: problem for name, each in self.files.items() if (problem := each.problem(needed.families))}
-        records = open_records(self.sources, [*columns, *FACTS], diagnoses)
+        records = open_records(self.sources, [*columns, *FACTS, "acq_time"], diagnoses)
         scans = [each.scan for each in self.files_of(self.selected)]
         reasons, notes = account_for(scans, records.subjects, self.sources, problems | dict(faults or {}))
         if subjects := requested_subjects(self.sources):
@@ -139,7 +139,11 @@ class Cohort:
             quality=[each and each.quality for each in known],
             freesurfer_version=[each and each.freesurfer_version for each in known],
         )
-        unasked = {f"No table has a column {name}." for name in FACTS}
+        dates = pd.to_datetime(table.pop("acq_time").astype(object), format="ISO8601", errors="coerce")
+        since = (dates - dates.groupby(table["participant_id"]).transform("min")).dt.days / 365.25
+        months = table["session_id"].str.extract(r"^ses-M(\d+)$")[0].astype(float)
+        table = table.drop(columns="acq_time_source").assign(years=table["years"].fillna(since).fillna(months / 12))
+        unasked = {f"No table has a column {name}." for name in (*FACTS, "acq_time")}
         return replace(described, table=table, notes=tuple(n for n in (*notes, *described.notes) if n not in unasked))
 
     def visits(self, diagnoses: Sequence[str] = ()) -> pd.DataFrame:
