@@ -31,8 +31,8 @@ class Family:
     is_signed: bool = False  # otherwise 0 and less count as missing
     is_required: bool = False  # a reconstruction without its files is not usable
     description: str = ""  # what the map is, for a reader of the pages
-    higher: str = "higher"  # what a higher value means, in a few words
-    lower: str = "lower"
+    higher: str = "higher values"  # what a higher value means, as in "AD shows ... than CN"
+    lower: str = "lower values"
     direction: int = 0  # in Alzheimer's disease the values are higher (1) or lower (-1); 0 if that is not established
 
     @property
@@ -75,24 +75,24 @@ FAMILIES = {
         "Gray matter is the darker one, so a higher ratio means less contrast."),
     "thickness": Family(
         "Thickness", ("thickness",), "thickness", ("thickness",), unit="mm",
-        is_required=True, higher="thicker", lower="thinner", direction=-1,
+        is_required=True, higher="thicker cortex", lower="thinner cortex", direction=-1,
         description="The distance between the inner (white) and the outer (pial) surface of the cortex."),
     "sulc": Family(
         "Sulcal depth", ("sulc",), "sulc", ("sulc",), is_signed=True,
-        is_required=True, higher="deeper", lower="shallower",
+        is_required=True, higher="deeper sulci", lower="shallower sulci",
         description="How deep a point lies in a fold. It is positive in the sulci and negative on the gyri."),
     "curv": Family(
         "Curvature", ("curv",), "curv", ("curv",), unit="1/mm", is_signed=True,
-        is_required=True, higher="more concave", lower="more convex",
+        is_required=True, higher="a more concave surface", lower="a more convex surface",
         description="How sharply the white surface bends. It is positive in the sulci and negative on the gyri."),
     "jacobian": Family(
         "Jacobian", ("jacobian",), "desc-jacobian_morph", ("jacobian_white", "white.preaparc"), "jacobian",
-        higher="smaller area", lower="larger area",
+        higher="less surface area", lower="more surface area",
         description="How much the surface was stretched to fit the template. A higher value means that this part of "
         "the person's cortex has a smaller share of its area."),
     "lgi": Family(
         "Local gyrification", ("lgi",), "desc-lgi_morph", ("pial_lgi", "pial"), "gyrification",
-        higher="more folded", lower="less folded", direction=-1,
+        higher="more folding", lower="less folding", direction=-1,
         description="The area of cortex that lies folded under a patch of the brain's outline, divided by the area of "
         "that patch."),
     "gwct2": _inverted_contrast("gwct2", "T2w", "T2.prenorm.mgz"),

@@ -1,12 +1,62 @@
-"""Results on the template, as a pair of GIFTI files: ``[PREFIX]hemi-L_space-SPACE_ENDING.gii`` and the right one."""
+"""Maps on the template as nilearn's images, and as GIFTI files such as ``[PREFIX]hemi-L_space-SPACE_ENDING.gii``."""
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from mssmplus_app.io.formats import read_vertex_values, write_maps
 from mssmplus_app.io.template import Template
+
+if TYPE_CHECKING:
+    from nilearn.surface import SurfaceImage
+
+SURFACES = ("pial", "inflated", "white")
+
+
+def to_surface_image(values: ArrayLike, template: Template, surface: str = "pial") -> "SurfaceImage":
+    """Convert maps to nilearn's ``SurfaceImage``.
+
+    Parameters
+    ----------
+    values : array of shape (n_vertices,) or (n_maps, n_vertices)
+        Both whole meshes, left and then right, as ``Cohort.get_map`` gives them. The vertices of the cortex alone will
+        do too, and the others then get 0.
+    template : Template
+        The ``template`` of the cohort or result that the maps come from.
+    surface : {"pial", "inflated", "white"}
+        The image's mesh.
+
+    Returns
+    -------
+    nilearn.surface.SurfaceImage
+        Its vertices come first, as nilearn has them: (n_vertices,) or (n_vertices, n_maps).
+
+    Examples
+    --------
+    >>> to_surface_image(cohort.get_map("thickness")[:3], cohort.template).shape
+    (20484, 3)
+    """
+    from nilearn.surface import InMemoryMesh, SurfaceImage
+
+    if not isinstance(template, Template):
+        raise TypeError(f"template must be a Template, such as cohort.template, not {type(template).__name__}.")
+    if surface not in SURFACES:
+        raise ValueError(f"surface must be one of {', '.join(map(repr, SURFACES))}, not {surface!r}.")
+    maps, whole = np.asarray(values), sum(side.n_vertices for side in template)
+    if maps.ndim not in (1, 2) or maps.shape[-1] not in (whole, template.n_cortex):
+        raise ValueError(
+            f"values has the shape {maps.shape}, but {template.space} has {whole:,} vertices, of which "
+            f"{template.n_cortex:,} are cortex. Give either number of values for each map, with a map in each row."
+        )
+    parts = np.split(maps.T.copy(), 2) if maps.shape[-1] == whole else template.to_meshes(maps.T).values()
+    meshes = (getattr(side, surface) for side in template)
+    return SurfaceImage(
+        dict(zip(("left", "right"), (InMemoryMesh(m.coordinates.copy(), m.faces.copy()) for m in meshes), strict=True)),
+        dict(zip(("left", "right"), parts, strict=True)),
+    )
 
 
 def surface_paths(folder: Path, template: Template, ending: str, prefix: str = "") -> dict[str, Path]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ NOT_CORTEX = {"unknown", "corpuscallosum", "???", "medial_wall"}
 FREESURFER_FILES = {
     "white": "surf/{}.white",
     "pial": "surf/{}.pial",
+    "inflated": "surf/{}.inflated",
     "sphere": "surf/{}.sphere.reg",
     "sulc": "surf/{}.sulc",
     "areas": "surf/{}.white.avg.area.mgh",
@@ -57,6 +59,18 @@ class Hemisphere:
     @cached_property
     def sphere(self) -> Mesh:
         return self._surface("sphere")
+
+    @cached_property
+    def inflated(self) -> Mesh:
+        """FreeSurfer's or, where the template lacks it as TemplateFlow's does, the white surface without its folds."""
+        if "inflated" in self.files and self.files["inflated"].exists():
+            return self._surface("inflated")
+        x, y, z = self.sphere.coordinates.T / np.abs(self.sphere.coordinates).max()
+        # These products span the spherical harmonics up to degree 4, which are too smooth to hold a sulcus.
+        basis = np.column_stack(
+            [x**i * y**j * z**k for i, j, k in product(range(5), range(5), (0, 1)) if i + j + k < 5]
+        )
+        return Mesh(basis @ np.linalg.lstsq(basis, self.white.coordinates)[0], self.white.faces)
 
     @cached_property
     def sulc(self) -> np.ndarray:

@@ -10,7 +10,7 @@ from mssmplus_app.features import Family
 from mssmplus_app.io import formats
 from mssmplus_app.io.freesurfer import Reconstruction
 from mssmplus_app.messages import InputError
-from mssmplus_app.surface import resampling
+from mssmplus_app.surface import quality, resampling
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import Profiles
 
@@ -68,12 +68,16 @@ class NativeHemisphere:
 
 @dataclass(frozen=True)
 class Material:
-    """What there is to measure, and the options."""
+    """What there is to measure, and the options. ``profiles`` are by the name of their image's file."""
 
     native: NativeHemisphere
-    profiles: Profiles
+    profiles: Mapping[str, Profiles]
     sampling: str
     compute_lgi: bool
+
+    def __post_init__(self) -> None:
+        if isinstance(self.profiles, Profiles):  # until app/scan.py calls measure_reconstruction
+            object.__setattr__(self, "profiles", {"orig.mgz": self.profiles})
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Measure:
     values: np.ndarray
     files: tuple[str, ...]
     settings: Mapping[str, str] = field(default_factory=dict)
+    figures: Mapping[str, float] = field(default_factory=dict)  # of quality
 
 
 def stored(family: Family, material: Material, **settings: str) -> Measure | None:
@@ -93,8 +98,16 @@ def stored(family: Family, material: Material, **settings: str) -> Measure | Non
     return None
 
 
-def contrast(family: Family, material: Material) -> Measure:
-    return Measure(material.profiles.contrast, family.files, {"Sampling": material.sampling})
+def contrast(family: Family, material: Material) -> Measure | None:
+    """Gray over white matter, if the reconstruction has the family's image."""
+    if not (profiles := material.profiles.get(family.files[0])):
+        return None
+    native, ratios = material.native, profiles.contrast
+    if (blanks := profiles.blanks(native.white, native.cortex)).any():
+        resampling.fill_holes(ratios, blanks, native.cortex, native.sphere)
+    figures = quality.image_figures(profiles, native.cortex, inverted=not family.is_required)
+    figures["BlankShare"] = np.count_nonzero(blanks) / np.count_nonzero(native.cortex)
+    return Measure(ratios, family.files, {"Sampling": material.sampling}, figures)
 
 
 def jacobian(family: Family, material: Material) -> Measure:

@@ -3,9 +3,10 @@
 import numba
 import numpy as np
 
-from mssmplus_app.surface.mesh import Mesh
+from mssmplus_app.surface.mesh import Mesh, check_mask, check_points
 
 MAX_REACH = 6  # cells; a query that finds nothing this near is left to a k-d tree
+DONOR_SHARE = 0.01  # a hole in a map is filled with means over this share of the valid vertices
 
 
 def resample(
@@ -24,10 +25,20 @@ def resample(
 
     Returns
     -------
-    shape (n_target, n_maps), float32; NaN only in a map that has no value anywhere.
+    shape (n_target, n_maps), float32
+        NaN only in a map that has no value anywhere.
+
+    Examples
+    --------
+    >>> source, target = [[0, 0, 100], [0, 1, 100], [0, 0, -100]], [[0, 0, 100], [0, 0, -100]]
+    >>> resample([[1], [2], [7]], source, target).ravel()
+    array([1.5, 7. ], dtype=float32)
     """
-    if values.ndim != 2 or len(values) != len(source):
-        raise ValueError(f"values have the shape {values.shape}, not ({len(source)}, n_maps)")
+    source, target, values = check_points(source, "source"), check_points(target, "target"), np.asarray(values)
+    if values.ndim != 2 or len(values) != len(source) or not values.size or values.dtype.kind not in "fiub":
+        raise ValueError(f"values must be numbers of shape ({len(source)}, n_maps), not {values.dtype} {values.shape}.")
+    values = values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+    wanted = None if wanted is None else check_mask(wanted, len(target), "wanted")
     chosen = nearest(source, target)
     unchosen = np.flatnonzero(np.bincount(chosen, minlength=len(source)) == 0)
     targets = np.concatenate([np.arange(len(target)), nearest(target, source[unchosen])])
@@ -51,17 +62,57 @@ def _fill_gaps(means: np.ndarray, values: np.ndarray, source: np.ndarray, target
             means[rows, maps] = np.where(np.isnan(means[rows, maps]), donated, means[rows, maps])
 
 
+def fill_holes(values: np.ndarray, holes: np.ndarray, usable: np.ndarray, sphere: Mesh) -> None:
+    """Give the vertices of ``holes`` the mean of the nearest few square centimetres of ``usable`` vertices.
+
+    The nearest vertex alone would spread its noise over the hole, where a model would take it for a finding.
+    """
+    from scipy.spatial import KDTree
+
+    donors = np.flatnonzero(usable & ~holes & ~np.isnan(values).any(axis=1))
+    donors = donors[:: 1 + len(donors) // 4000]
+    if not donors.size:
+        values[holes] = np.nan
+        return
+    ranks = np.arange(1 + int(DONOR_SHARE * len(donors))) + 1
+    nearby = KDTree(sphere.coordinates[donors]).query(sphere.coordinates[holes], ranks)[1]
+    values[holes] = sum(values[donors[column]] for column in nearby.T) / len(ranks)
+
+
 def jacobian(white: Mesh, sphere: Mesh) -> np.ndarray:
-    """How much registration stretched the surface at each vertex, relative to the whole, as in ``mris_jacobian``."""
+    """How much registration stretched the surface at each vertex, relative to the whole, as in ``mris_jacobian``.
+
+    Parameters
+    ----------
+    white, sphere : Mesh
+        The same vertices before and after registration.
+
+    Returns
+    -------
+    shape (n_vertices,), float32
+
+    Examples
+    --------
+    >>> triangle = Mesh(np.eye(3), [[0, 1, 2]])
+    >>> jacobian(triangle, Mesh(100 * triangle.coordinates, triangle.faces))
+    array([1., 1., 1.], dtype=float32)
+    """
+    if white.n_vertices != sphere.n_vertices:
+        raise ValueError(f"white has {white.n_vertices:,} vertices, but sphere has {sphere.n_vertices:,}.")
     before, after = white.vertex_areas, sphere.vertex_areas
     return (after / np.maximum(before, 1e-5) * (before.sum() / after.sum())).astype(np.float32)
 
 
 def nearest(points: np.ndarray, queries: np.ndarray) -> np.ndarray:
-    """Each query's nearest point, exactly. For points spread over a surface a grid is far quicker than a tree."""
-    points, queries = (np.ascontiguousarray(each, np.float32) for each in (points, queries))
-    if not (points.size and np.isfinite(points).all() and np.isfinite(queries).all()):
-        raise ValueError("Need at least one point, and finite coordinates")
+    """The index of each query's nearest point, exactly.
+
+    For points that are spread over a surface, this grid is about 8 times as fast as SciPy's k-d tree
+    (22 ms against 170 ms from a real hemisphere to fsaverage).
+    """
+    points = check_points(points, "points").astype(np.float32, copy=False)
+    queries = check_points(queries, "queries").astype(np.float32, copy=False)
+    if not points.size:
+        raise ValueError("There must be at least one point.")
     low, cells = float(points.min()), min(int(np.sqrt(len(points)) / 4) + 1, 128)
     cell_mm = (float(points.max()) - low) / cells or 1.0
     found = _search(points, queries, low, cell_mm, cells)
