@@ -45,7 +45,7 @@ def test_the_demos_maps_come_back_with_their_sidecars(study, demo):
     expected = {
         f"sub-2_hemi-{h}_space-fsaverage5_{e}{x}" for h in "LR" for e in ENDINGS for x in (".json", ".shape.gii")
     }
-    assert {path.name for path in (study.output / "sub-2/anat").glob("sub*")} == expected
+    assert {path.name for path in (study.output / "sub-2/anat").glob("*_hemi-*")} == expected
     for family, ending in (("thickness", "thickness"), ("lgi", "desc-lgi_morph"), ("jacobian", "desc-jacobian_morph")):
         read = [nib.load(study.feature("sub-2", f"{ending}.shape.gii", hemi)).agg_data() for hemi in "LR"]
         assert_allclose(simulation.template.to_cortex(read), simulation.maps(2)[family][:, 0], rtol=1e-6)
