@@ -22,7 +22,7 @@ WIDTH = 2400  # 20 cm at 300 dpi
 VIEW_WIDTH = 600
 LINE, GAP = 64, 40
 BAR = 360, 22
-HEAT = ListedColormap(matplotlib.colormaps["inferno"](np.linspace(0.3, 0.95, 256)))  # no end is near gray or black
+STRENGTH = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.45, 1, 256)))  # neither red, blue nor gray
 HEMIS = {"both": "LR", "left": "L", "right": "R", "L": "L", "R": "R"}
 SURFACES = ("pial", "inflated", "white")
 
@@ -192,6 +192,20 @@ def draw_sheet(template: Template, panels: Sequence[Panel], columns: int = 1) ->
                 _write(sheet, (column * step + x, top + LINE + 8), side, anchor, FAINT)
         for column, scale in enumerate(scales):
             _draw_bar(sheet, scale, round((column + 0.5) * WIDTH / len(scales)), top + views.size[1] + 2 * LINE)
+    return sheet
+
+
+def draw_square(template: Template, panel: Panel) -> Image.Image:
+    """One map in half a sheet's width: the outer sides above the inner ones."""
+    assert panel.scale
+    row = brain_views(template, WIDTH).draw(panel.values, panel.scale.cmap, panel.scale.low, panel.scale.high)
+    sheet = Image.new("RGB", (WIDTH // 2, 2 * row.height + 2 * LINE - 20), "white")
+    for view, (column, line) in enumerate(((0, 0), (0, 1), (1, 1), (1, 0))):
+        part = row.crop((view * VIEW_WIDTH, 0, (view + 1) * VIEW_WIDTH, row.height))
+        sheet.paste(part, (column * VIEW_WIDTH, line * row.height))
+    _write(sheet, (8, 8), "L", "lt", FAINT)
+    _write(sheet, (sheet.width - 8, 8), "R", "rt", FAINT)
+    _draw_bar(sheet, panel.scale, sheet.width // 2, 2 * row.height + LINE)
     return sheet
 
 

@@ -56,6 +56,7 @@ def _entries_of(output_dir: Path, person: str) -> Iterator[Entry]:
                 "person": person,
                 "groups": _groups(record),
                 "failure": "; ".join(quality["Reasons"]),
+                "notes": quality.get("Notes", []),
                 "values": [quality["Figures"].get(figure) for figure in CHECKS],
             }
 

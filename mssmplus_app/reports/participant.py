@@ -12,6 +12,7 @@ from PIL import Image
 
 from mssmplus_app.features import FAMILIES, SPACES
 from mssmplus_app.io.bids import list_scans
+from mssmplus_app.io.derivatives import read_record
 from mssmplus_app.io.files import write_text
 from mssmplus_app.io.origin import person_lock
 from mssmplus_app.io.scans import Scan
@@ -26,6 +27,7 @@ from mssmplus_app.surface.sampling import Volume, vertex_normals
 
 MAP_WIDTH = 1200
 PREDICTION = "prediction"  # names a section, as the spaces do
+PREDICTION_RECORD = ".report-prediction.json"  # what the trajectory over visits is drawn from
 PICTURE_ENDINGS = "_desc-slices_qc.jpg", "_desc-outlines_qc.png"  # the index shows these
 # The axis that is cut (0 sagittal, 1 coronal, 2 axial), and where, as a fraction of the brain's extent.
 CUTS = ((1, 0.3), (1, 0.5), (1, 0.7), (2, 0.55), (0, 0.3), (0, 0.7))
@@ -43,13 +45,14 @@ def write_report(output_dir: Path, person: Scan) -> Path:
     """Bring ``sub-X.html`` up to date with every session in the output, whichever run made it."""
     path = output_dir / f"{person.participant_id}.html"
     with person_lock(output_dir, person):
-        sections = {}
-        for scan in list_scans(output_dir, [person.subject]):
+        sections, scans = {}, list_scans(output_dir, [person.subject])
+        for scan in scans:
             for space in (PREDICTION, *SPACES):
                 with suppress(FileNotFoundError):  # a job that is replacing the folder comes here next
                     sections[scan, space] = (scan.anat_dir(output_dir) / section_name(space)).read_text("utf-8")
+        visits = [record for scan in scans if (record := read_record(scan.anat_dir(output_dir) / PREDICTION_RECORD))]
         scores_first = dict(sorted(sections.items(), key=lambda item: item[0][1] != PREDICTION))
-        write_changed(path, render("participant.html", person=person, sections=scores_first))
+        write_changed(path, render("participant.html", person=person, sections=scores_first, visits=visits))
     return path
 
 
@@ -101,6 +104,7 @@ def _map_figure(name: str, values: Mapping[str, np.ndarray], template: Template)
         low = -high
     return {
         "title": family.title + (f" ({family.maps[shown]})" if shown else ""),
+        "description": family.description,
         "image": brain_views(template, MAP_WIDTH).draw(meshes, cmap, low, high),
         "scale": (css_gradient(cmap), low, high, family.unit),
     }

@@ -1,5 +1,6 @@
 """The kinds of plot in the group report. They are drawn and saved inside ``plot_style``."""
 
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,18 +10,23 @@ import matplotlib.style
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from mssmplus_app.stats.metrics import by_threshold
 
 INK, FAINT = "#1d2530", "#8b95a1"
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#a6a600", "#444444"]
-WIDTH_INCHES = 10
+CASE_COLOUR, CONTROL_COLOUR = "#c0392b", "#2b7bba"  # red means "as in disease", so no other colour here is red
+COLOURS = ["#6a3d9a", "#009e73", "#e69f00", "#56b4e9", "#444444", "#cc79a7", "#a6a600", "#8c564b", "#003f5c", "#b0b0b0"]
+WIDTH_INCHES, OPENING_INCHES = 10, 5
+MANY_MARKS = 1000  # beyond which they are saved as pixels, to keep the page small
 STYLE: Any = {
     "text.parse_math": False,  # a dollar sign in a vendor's name is text
     "svg.fonttype": "none",  # labels stay editable
     "svg.hashsalt": "mssmplus",  # the same results give the same file
+    "savefig.dpi": 200,
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
     "axes.titlesize": 10,
@@ -49,7 +55,7 @@ def plain(text: str, limit: int = 44) -> str:
 
 def curves(predictions: Mapping[str, pd.DataFrame]) -> Figure:
     """ROC, precision-recall and calibration curves from each method's ``label`` and ``probability``."""
-    figure, (roc, precision, calibration) = _panels(3, 3.5 + 0.2 * -(-len(predictions) // 4))
+    figure, (roc, precision, calibration) = _panels(3, 3.4 + 0.2 * -(-len(predictions) // 3))
     for rows in predictions.values():
         labels, probabilities = rows[["label", "probability"]].to_numpy(float).T
         (cases,), (controls,) = by_threshold(labels, probabilities, np.ones((1, len(rows))))
@@ -85,45 +91,104 @@ def forest(table: pd.DataFrame, names: Sequence[str], scores: Mapping[str, str],
     return figure
 
 
-def bars(values: pd.DataFrame, label: str, spreads: pd.DataFrame | None = None) -> Figure:
+def bars(values: pd.DataFrame, label: str) -> Figure:
     """A group of bars for each row, and a colour for each column."""
     figure, (axes,) = _panels(1, 3)
     width, places = 0.8 / values.shape[1], np.arange(len(values))
     for position, column in enumerate(values):
-        errors = None if spreads is None else spreads[column]
-        drawn = axes.bar(places - 0.4 + (position + 0.5) * width, values[column], 0.92 * width, yerr=errors, ecolor=INK)
-        axes.bar_label(drawn, fmt="%.2f" if values.max(axis=None) <= 1 else "%.1f", fontsize=8, padding=2)
-    axes.set_xticks(places, [plain(name, 130 // len(values)) for name in values.index])
+        drawn = axes.bar(places - 0.4 + (position + 0.5) * width, values[column], 0.92 * width)
+        axes.bar_label(drawn, fmt="%.2f", fontsize=8, padding=2)
+    axes.set_xticks(places, [_wrapped(name, 120 // len(values)) for name in values.index])
     axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]))
-    _legend(figure, [each for each in axes.containers if hasattr(each, "patches")], list(values))
+    _legend(figure, axes.containers, list(values))
     return figure
 
 
-def histograms(values: pd.Series, groups: pd.Series, label: str, span: tuple[float, float] | None = None) -> Figure:
-    figure, (axes,) = _panels(1, 2.4)
-    edges, by_group = np.histogram_bin_edges(values, 20, span), dict(list(values.groupby(groups)))
-    drawn = [axes.stairs(np.histogram(own, edges)[0], edges, fill=True, alpha=0.5) for own in by_group.values()]
-    axes.set(xlabel=label, ylabel="People")
+def histograms(
+    values: pd.Series,
+    groups: pd.Series,
+    label: str,
+    colours: Mapping[str, str],
+    span: tuple[float, float] | None = None,
+) -> Figure:
+    figure, (axes,) = _panels(1, 2.8, OPENING_INCHES)
+    edges, palette = np.histogram_bin_edges(values, 20, span), _palette(groups, colours)
+    for group, own in values.groupby(groups):
+        axes.stairs(np.histogram(own, edges)[0], edges, fill=True, alpha=0.55, color=palette[group])
+    axes.set(xlabel=plain(label, 70), ylabel="People")
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    _legend(figure, drawn, list(by_group))
+    _group_legend(figure, palette)
     return figure
 
 
-def boxes(panels: Mapping[str, Mapping[str, pd.Series]], label: str) -> Figure:
-    figure, every = _panels(len(panels), 3)
-    for axes, (title, groups) in zip(every, panels.items(), strict=True):
-        drawn = axes.boxplot(
-            list(groups.values()),
-            tick_labels=[plain(name, 14) for name in groups],
-            widths=0.6,
-            patch_artist=True,
-            medianprops={"color": INK},
-            flierprops={"markersize": 3},
-        )
-        for position, box in enumerate(drawn["boxes"]):
-            box.set(facecolor=COLOURS[position % len(COLOURS)], alpha=0.6)
-        axes.set_title(title, fontsize=9)
-    every[0].set_ylabel(label)
+def predicted_against_true(true: pd.Series, predicted: pd.Series, name: str) -> Figure:
+    figure, (axes,) = _panels(1, 3.4, OPENING_INCHES)
+    axes.plot(true, predicted, "o", markersize=4, alpha=0.5, markeredgewidth=0, rasterized=len(true) > MANY_MARKS)
+    axes.axline((true.mean(),) * 2, slope=1, linestyle=":", color=FAINT)
+    axes.set(xlabel=f"True {plain(name)}", ylabel=f"Predicted {plain(name, 36)}")
+    return figure
+
+
+def scatters(panels: Mapping[str, pd.DataFrame], x_label: str, colours: Mapping[str, str]) -> Figure:
+    """In each panel ``y`` against ``x``, with a line for each ``group``. ``y_label`` is the same in all its rows."""
+    figure, every = _panels(len(panels), 2.7, min(WIDTH_INCHES, OPENING_INCHES * len(panels)))
+    palette = _palette(pd.concat(panels.values())["group"], colours)
+    for axes, (title, table) in zip(every, panels.items(), strict=True):
+        is_number = pd.api.types.is_numeric_dtype(table["x"])
+        places, levels = (table["x"], []) if is_number else pd.factorize(table["x"], sort=True)
+        dodge = 0.3 * (not is_number) * (table["x"].groupby(table["group"]).nunique().max() > 1)
+        for position, (group, own) in enumerate(table.assign(x=places).groupby("group")):
+            x = own["x"] + dodge * (position - (len(palette) - 1) / 2)
+            jitter = np.random.default_rng(0).uniform(-0.1, 0.1, len(x)) * (not is_number)
+            marks = {"color": palette[group], "markeredgewidth": 0, "rasterized": len(table) > MANY_MARKS}
+            axes.plot(x + jitter, own["y"], "o", markersize=3.5, alpha=0.45, **marks)
+            if not is_number:
+                axes.plot(own["y"].groupby(x).mean(), "D-", color=palette[group], markeredgecolor=INK)
+            elif x.nunique() > 1:
+                axes.plot(*np.polynomial.Polynomial.fit(x, own["y"], 1).linspace(2), color=palette[group], linewidth=2)
+        if not is_number:
+            axes.set_xticks(range(len(levels)), [_wrapped(str(level), 14) for level in levels])
+            axes.set_xlim(-0.5, len(levels) - 0.5)
+        axes.set(title=_wrapped(title, 30), xlabel=plain(x_label, 32), ylabel=_wrapped(table["y_label"].iloc[0], 34))
+    _group_legend(figure, palette)
+    return figure
+
+
+def trajectories(panels: Mapping[str, pd.DataFrame], colours: Mapping[str, str], *, with_trend: bool) -> Figure:
+    """As ``scatters``, over ``years``: a thin line for each person, and perhaps a thick one for each group."""
+    figure, every = _panels(len(panels), 2.9, min(WIDTH_INCHES, OPENING_INCHES * len(panels)))
+    palette = _palette(pd.concat(panels.values())["group"], colours)
+    for axes, (title, table) in zip(every, panels.items(), strict=True):
+        for group, own in table.sort_values("years").groupby("group"):
+            points, colour = own[["years", "y"]].to_numpy(float), palette[group]
+            lines = [points[rows] for rows in own.groupby("participant_id").indices.values()]
+            faintness = min(0.6, 3 / len(lines) ** 0.6)
+            thin = LineCollection(lines, color=colour, linewidth=0.8, alpha=faintness)
+            axes.add_collection(thin).set_rasterized(len(table) > MANY_MARKS)
+            years, y = points.T
+            if with_trend and years.any():
+                axes.plot([0, years.max()], [0, years.max() * (years @ y) / (years @ years)], color=colour, linewidth=3)
+        axes.autoscale_view()
+        axes.set(title=_wrapped(title, 30), xlabel="Years", ylabel=_wrapped(table["y_label"].iloc[0], 34))
+    _group_legend(figure, palette)
+    return figure
+
+
+def ranges(panels: Mapping[str, pd.DataFrame], groups: pd.Series, colours: Mapping[str, str]) -> Figure:
+    """A row for each column of the panels' tables, with each group's median and quartiles."""
+    names, palette = next(iter(panels.values())).columns, _palette(groups, colours)
+    figure, every = _panels(len(panels), 1 + 0.19 * len(names), sharey=True)
+    for axes, (title, table) in zip(every, panels.items(), strict=True):
+        for position, (group, own) in enumerate(table.groupby(groups)):
+            low, median, high = own.quantile([0.25, 0.5, 0.75]).to_numpy()
+            rows = np.arange(len(names)) + 0.3 * (position - (len(palette) - 1) / 2)
+            axes.hlines(rows, low, high, color=palette[group], linewidth=1)
+            axes.plot(median, rows, "o", color=palette[group], markersize=3.5)
+        axes.set(title=_wrapped(title, 48), ylim=(len(names) - 0.4, -0.6))
+        axes.grid(axis="x", color="#eef1f4")
+        axes.set_axisbelow(True)
+    every[0].set_yticks(range(len(names)), [plain(name) for name in names])
+    _group_legend(figure, palette)
     return figure
 
 
@@ -134,22 +199,41 @@ def losses(histories: Mapping[str, pd.DataFrame]) -> Figure:
         for _, fold in history.groupby("fold"):
             for column, colour in zip(("train_loss", "validation_loss"), COLOURS, strict=False):
                 axes.plot(fold["epoch"], fold[column], ".-", color=colour, linewidth=1, markersize=2)
-        axes.set(title=plain(title, 32), xlabel="Epoch", ylabel="Loss")
+        axes.set(title=_wrapped(title, 30), xlabel="Epoch", ylabel="Loss")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     _legend(figure, panels[0].lines[:2], ["Training", "Validation"])
     return figure
 
 
-def _panels(count: int, row_inches: float, sharey: bool = False) -> tuple[Figure, list[Axes]]:
+def _panels(
+    count: int, row_inches: float, width: float = WIDTH_INCHES, sharey: bool = False
+) -> tuple[Figure, list[Axes]]:
     columns = min(count, 4)
     rows = -(-count // columns)
-    figure = Figure(figsize=(WIDTH_INCHES, rows * row_inches))
+    figure = Figure(figsize=(width, rows * row_inches))
     panels = list(figure.subplots(rows, columns, sharey=sharey, squeeze=False).flat)
     for spare in panels[count:]:
         spare.remove()
     return figure, panels[:count]
 
 
+def _wrapped(text: str, width: int) -> str:
+    return textwrap.fill(plain(text, 3 * width), max(width, 8))
+
+
+def _palette(groups: pd.Series, colours: Mapping[str, str]) -> dict[Any, str]:
+    return {name: colours.get(name, COLOURS[at % len(COLOURS)]) for at, name in enumerate(sorted(groups.unique()))}
+
+
+def _group_legend(figure: Figure, palette: Mapping[str, str]) -> None:
+    if len(palette) > 1:
+        _legend(figure, [Line2D([], [], color=colour, linewidth=4) for colour in palette.values()], list(palette))
+
+
 def _legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> None:
+    """With as many columns as the longest name allows."""
     # The space keeps matplotlib from hiding a name that starts with an underscore.
-    figure.legend(handles, [f" {plain(name, 36)}" for name in names], loc="outside lower center", ncols=4)
+    texts = [f" {_wrapped(name, 60)}" for name in names]
+    longest = max(len(line) for text in texts for line in text.splitlines())
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.07 * longest)))
+    figure.legend(handles, texts, loc="outside lower center", ncols=columns)

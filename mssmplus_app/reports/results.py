@@ -1,5 +1,10 @@
-"""A group run's folder, as the sections of the report read it and add to it."""
+"""A group run's folder as the report reads it, and the blocks that its sections are made of.
 
+``templates/blocks.html`` has a macro for each kind of block.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -10,16 +15,87 @@ import pandas as pd
 from PIL import Image
 
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.io.files import read_json
+from mssmplus_app.io.files import read_json, read_result
 from mssmplus_app.io.surface_maps import read_surface_map
 from mssmplus_app.io.template import Template
-from mssmplus_app.reports.elements import Figure
 from mssmplus_app.reports.page import data_uri
+from mssmplus_app.reports.plots import CASE_COLOUR, CONTROL_COLOUR, FAINT
+from mssmplus_app.reports.wording import Phrases, reads_scans
 
-# A vendor may be called 3, and a diagnosis NA.
-TEXT_COLUMNS = ("session_id", "diagnosis", "sex", "vendor", "reason", "value", "warnings", "freesurfer_version", "fold")
+TEXT_COLUMNS = ("group", "note", "warning", "direction", "regions", "peak_region", "region", "outlier", "compared_with")
 PRINT_DPI = 300
-PAGE_SHRINK = 2  # of brains, from print to page
+MOST_EMBEDDED_BYTES = 1_000_000  # of one table; mail servers refuse large pages
+LONG = 30  # rows, beyond which a table scrolls
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A plain sentence on top of its section. The few that are ``first`` stand on the first screen."""
+
+    text: str
+    doubtful: bool = False
+    first: bool = False
+
+
+@dataclass(frozen=True)
+class Headline:
+    """A large number for the first screen."""
+
+    value: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    lead: str = ""
+    style: str = ""  # a class of the style sheet
+    files: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Figure:
+    """The first one that is an ``opening`` stands on the first screen, and the others stay in their sections."""
+
+    title: str
+    caption: str
+    image: str  # a data URI
+    name: str  # under which a reader saves it
+    folded: bool = False
+    opening: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    """``cells`` are text, and ``files`` hold the same in full. The first ``labels`` columns are no numbers."""
+
+    title: str
+    caption: str
+    cells: Mapping[str, Any]
+    files: Sequence[str] = ()
+    labels: int = 1
+    folded: bool = False
+
+    @cached_property
+    def rows(self) -> list[list[str]]:
+        return pd.DataFrame(dict(self.cells)).to_numpy(object).tolist()
+
+    @property
+    def is_long(self) -> bool:
+        return len(self.rows) > LONG
+
+
+@dataclass(frozen=True)
+class Viewer:
+    scene: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class References:
+    entries: Sequence[str]
+
+
+Blocks = Iterator[Finding | Headline | Text | Figure | Table | Viewer | References]
 
 
 class Results:
@@ -27,27 +103,39 @@ class Results:
         self.folder, self.template = folder, template
         self.facts: dict[str, Any] = read_json(folder / "analysis.json")
         self.settings: dict[str, Any] = self.facts["settings"]
-        self.case, self.control = self.settings["groups"]
-        self.table = cache(self._read_table)
+        self.question = Phrases(self.facts["question"])
+        self.table, self.surface_map = cache(self._read_table), cache(self._read_map)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
 
     def _read_table(self, name: str) -> pd.DataFrame:
-        kinds = dict.fromkeys(TEXT_COLUMNS, object)
-        return pd.read_csv(self.folder / name, sep="\t", dtype=kinds, na_values="n/a", keep_default_na=False)
+        return read_result(self.folder / name, TEXT_COLUMNS)
 
-    def surface_map(self, subfolder: str, ending: str) -> dict[str, np.ndarray] | None:
+    def _read_map(self, subfolder: str, ending: str) -> dict[str, np.ndarray] | None:
         return read_surface_map(self.folder / subfolder, self.template, ending)
 
     @cached_property
-    def people(self) -> pd.DataFrame:
-        """Everyone who was used, with the name of their ``group``."""
+    def scans(self) -> pd.DataFrame:
+        """The rows of ``cohort.tsv`` that were used, with the name of their ``group``."""
         used = self.table("cohort.tsv").query("role != 'excluded'")
         return used.assign(group=self.group_names(used["label"]))
 
+    @cached_property
+    def people(self) -> pd.DataFrame:
+        """Each person's first row of ``scans``."""
+        return self.scans.drop_duplicates("participant_id")
+
     def group_names(self, labels: pd.Series) -> pd.Series:
-        return labels.map({1: self.case, 0: self.control}).astype(object).fillna("unlabelled")
+        """One name for everyone where there are no groups."""
+        if not (self.question.groups and labels.notna().any()):
+            return pd.Series("everyone", labels.index, object)
+        return labels.map(dict(zip((1, 0), self.question.groups, strict=True))).astype(object).fillna("no group")
+
+    @property
+    def colours(self) -> dict[str, str]:
+        """Of the groups."""
+        return dict(zip(self.question.groups, (CASE_COLOUR, CONTROL_COLOUR), strict=False)) | {"no group": FAINT}
 
     @cached_property
     def main_set(self) -> str:
@@ -57,22 +145,26 @@ class Results:
         return max(self.settings["features"], key=lambda name: len(FeatureSet.parse(name).families))
 
     def main_row(self, table: pd.DataFrame) -> pd.Series:
-        """The main set's first row with SV-ViT, or else with another network, or else with a baseline."""
+        """The main set's first row with SV-ViT, or else with another network, or else with a simpler model."""
         rows = table[table["features"] == self.main_set]
-        return rows.loc[rows["model"].map({"sv-vit": 0, "linear": 2, "covariates": 3}).fillna(1).idxmin()]
+        ranks = [(not reads_scans(name), "+" in name, name == "linear", name != "sv-vit") for name in rows["model"]]
+        return rows.iloc[ranks.index(min(ranks))]
 
     def figure(
-        self, name: str, picture: matplotlib.figure.Figure | Image.Image, title: str, caption: str, folded: bool = False
+        self, name: str, picture: matplotlib.figure.Figure | Image.Image, title: str, caption: str, **placing: bool
     ) -> Figure:
         """Save a picture for print, and return its block for the page."""
-        file = f"figures/{name}.{'png' if isinstance(picture, Image.Image) else 'svg'}"
-        path = self.folder / file
-        path.parent.mkdir(exist_ok=True)
+        (folder := self.folder / "figures").mkdir(exist_ok=True)
         if isinstance(picture, Image.Image):
-            picture.save(path, dpi=(PRINT_DPI, PRINT_DPI), compress_level=2)
-            return Figure(title, caption, data_uri(picture.reduce(PAGE_SHRINK)), file, folded)
-        picture.savefig(path, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        return Figure(title, caption, data_uri(path.read_bytes(), "image/svg+xml"), file, folded)
+            picture.save(folder / f"{name}.png", dpi=(PRINT_DPI, PRINT_DPI), compress_level=1)
+            return Figure(title, caption, data_uri(picture), f"{name}.jpg", **placing)
+        picture.savefig(path := folder / f"{name}.svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return Figure(title, caption, data_uri(path.read_bytes(), "image/svg+xml"), path.name, **placing)
+
+    def embedded(self, name: str) -> str | None:
+        """A table or text as a data URI, unless it is too large."""
+        path = self.folder / name
+        return data_uri(path.read_bytes(), "text/plain") if path.stat().st_size <= MOST_EMBEDDED_BYTES else None
 
 
 def rows_of(table: pd.DataFrame, method: pd.Series) -> pd.DataFrame:

@@ -16,8 +16,9 @@ function show(position) {
   list.scrollTop = item.offsetTop - list.clientHeight / 2;
   history.replaceState(null, "", `#${scan.name}`);
   Object.assign(link, { href: item.firstChild.href, textContent: scan.name });
-  byId("verdict").className = scan.failure ? "failed" : scan.outlier ? "warning" : "passed";
-  words.textContent = scan.failure ? `failed quality control. ${scan.failure}.` : scan.outlier ? `passed, but is unusual. ${scan.outlier}.` : "passed quality control.";
+  byId("verdict").className = scan.failure ? "failed" : scan.outlier || scan.notes.length ? "warning" : "passed";
+  const verdict = scan.failure ? "failed quality control" : scan.outlier ? "passed, but is unusual" : "passed quality control";
+  words.textContent = [verdict, scan.failure || scan.outlier, ...scan.notes].filter(Boolean).join(". ") + ".";
   picturesOf(scan).forEach((file, layer) => { view.querySelectorAll("img")[layer].src = file; });
   view.querySelectorAll("td.number").forEach((cell, column) => {
     const value = scan.values[column];

@@ -15,7 +15,12 @@ for (const heading of document.querySelectorAll("th:has(button)")) {
   };
 }
 
-// Every printed sheet says what it is about and when it was printed, and nothing stays folded.
+for (const button of document.querySelectorAll("button.save")) {
+  const picture = button.closest("details, figure").querySelector("img");
+  button.onclick = () => Object.assign(document.createElement("a"), { href: picture.src, download: button.dataset.name }).click();
+}
+
+// Every printed sheet says what it is about and when it was printed, and only long tables stay folded.
 const margins = document.head.appendChild(document.createElement("style"));
 function labelSheets() {
   const box = (place, text) => `@${place} { content: "${CSS.escape(text)}"; font: 9pt sans-serif; }`;
@@ -25,5 +30,5 @@ function labelSheets() {
 labelSheets();
 addEventListener("beforeprint", () => {
   labelSheets();
-  for (const each of document.querySelectorAll("details")) each.open = true;
+  for (const each of document.querySelectorAll("details:not(:has(.long))")) each.open = true;
 });
