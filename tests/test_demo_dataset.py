@@ -6,16 +6,19 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mssmplus_app.app.arguments import parse
 from mssmplus_app.demo.cli import main
 from mssmplus_app.demo.dataset import write_dataset
-from mssmplus_app.demo.simulation import Scenario
+from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.io import formats
 from mssmplus_app.io.files import read_json
 from mssmplus_app.io.freesurfer import HEMISPHERES
+from mssmplus_app.io.template import load_template
+from mssmplus_app.measure.reconstruction import measure_reconstruction
 from mssmplus_app.messages import Exit
 from mssmplus_app.surface.sampling import Volume, sample_profiles
 
@@ -59,11 +62,39 @@ def test_sidecars_name_the_vendors_and_a_file_shows_the_disease(demo):
     assert_array_equal(planted, simulation.planted)
 
 
-def test_the_bids_validator_accepts_it(demo):
+@pytest.fixture(scope="module")
+def with_visits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("visits")
+    options = "--people 2 --visits 2 --mci-share 0.5 --scanner-change 1 --images T2w FLAIR"
+    assert main([str(folder), *options.split()]) == 0
+    scenario = read_json(folder / "dataset_description.json")["GeneratedBy"][0]["Scenario"]
+    return folder, Simulation(
+        load_template("fsaverage5", folder / "derivatives/freesurfer/fsaverage5"), Scenario(**scenario)
+    )
+
+
+def test_visits_have_their_tables_scanners_volumes_and_further_images(with_visits):
+    folder, simulation = with_visits
+    visits = pd.read_csv(folder / "sub-001/sub-001_sessions.tsv", sep="\t", parse_dates=["acq_time"])
+    assert visits.session_id.tolist() == ["ses-M000", "ses-M012"]
+    assert visits.acq_time.diff()[1].days / 365.25 == pytest.approx(visits.age.diff()[1], abs=0.01)
+    assert len({read_json(path)["Manufacturer"] for path in folder.glob("sub-001/*/anat/*T1w.json")}) == 2
+
+    scan = measure_reconstruction(folder / "derivatives/freesurfer/sub-001_ses-M012", "fsaverage5")
+
+    assert scan.quality["Passed"] and not scan.quality["Notes"]
+    assert scan.volumes == pytest.approx(simulation.truth.filter(like="_mm3").iloc[1].to_dict(), abs=0.3)
+    for family in ("gwct2", "gwcflair"):
+        measured, simulated = simulation.template.to_cortex(scan.maps[family].values()), simulation.maps(1)[family]
+        assert np.median(measured[:, 3]) == pytest.approx(np.median(simulated[:, 3]), abs=0.04)
+
+
+@pytest.mark.parametrize("dataset", ["demo", "with_visits"])
+def test_the_bids_validator_accepts_it(dataset, request):
     validator = shutil.which("bids-validator-deno", path=Path(sys.executable).parent)
     if not validator:
         pytest.skip("bids-validator-deno is not installed")
-    result = subprocess.run([validator, demo[0]], capture_output=True, text=True)
+    result = subprocess.run([validator, request.getfixturevalue(dataset)[0]], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 

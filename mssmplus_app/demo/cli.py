@@ -39,15 +39,18 @@ def build_parser() -> Parser:
     for flag, metavar, kind, default, text in NUMBERS:
         parser.add_argument(flag, type=kind, default=default, metavar=metavar, help=f"{text} (default {default})")
     parser.add_argument("--disease", choices=DISEASES, default="focal", help="the disease's pattern (default focal)")
+    parser.add_argument(
+        "--images", nargs="+", choices=("T2w", "FLAIR"), default=[], help="further images of each scan, beside the T1w"
+    )
     return parser
 
 
-def run(folder: Path, **scenario: Any) -> Exit:
+def run(folder: Path, images: Sequence[str], **scenario: Any) -> Exit:
     # Imported here so that --help waits for no library.
     from mssmplus_app.demo.dataset import write_dataset
     from mssmplus_app.demo.simulation import Scenario
 
-    simulation = write_dataset(folder.absolute(), Scenario(**scenario))
+    simulation = write_dataset(folder.absolute(), Scenario(**scenario), images)
     command = shlex.join(["mssmplus", str(folder), str(folder / "derivatives/mssmplus")])
     scans = f" with {len(simulation.scans):,} scans" if scenario["visits"] > 1 else ""
     print(f"Wrote {len(simulation.people):,} synthetic people{scans} to {folder}. Analyse them with:\n")

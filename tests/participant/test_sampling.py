@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 from mssmplus_app.features import CONTRAST_MAPS
 from mssmplus_app.io import formats
 from mssmplus_app.surface.mesh import Mesh
+from mssmplus_app.surface.resampling import resample
 from mssmplus_app.surface.sampling import Volume, sample_along_normals, sample_profiles, vertex_normals
 
 OCTAHEDRON = Mesh(
@@ -74,6 +75,56 @@ def test_nearest_rounds_halves_up_and_the_outside_is_nan():
 def test_impossible_intensities_are_invalid(value):
     profiles = sample_profiles(Volume(np.full((9, 9, 9), float(value)), np.eye(4)), triangle_at(3.3), np.ones(3))
     assert np.isnan(profiles.contrast).all()
+
+
+@given(st.tuples(*[st.floats(1, 6)] * 3), st.sampled_from(["trilinear", "nearest"]))
+def test_no_sample_is_mixed_with_a_blank_voxel(point, method):
+    voxels = np.full((9, 9, 12), 100.0)
+    voxels[:, 4:] = 0
+    profiles = sample_profiles(Volume(voxels, np.eye(4)), triangle_at(point), np.ones(3), method=method)
+    samples = np.hstack([profiles.gray, profiles.white])
+    assert_allclose(samples[~np.isnan(samples)], 100, rtol=1e-6)
+    assert point[1] > 3 or not np.isnan(samples[0]).any()
+
+
+def test_an_absurd_ratio_is_invalid_even_without_a_zero(template):
+    mesh = Mesh(template.hemispheres[0].sphere.coordinates / 5 + 25, template.hemispheres[0].sphere.faces)
+    voxels = np.full((50, 50, 50), 100.0)
+    voxels[:7], voxels[-5:] = 1, 3000
+    contrast = sample_profiles(Volume(voxels, np.eye(4)), mesh, np.full(mesh.n_vertices, 2.5)).contrast
+    assert 1 / 3.01 < np.nanmin(contrast) <= np.nanmax(contrast) < 3.01 and np.isnan(contrast).mean() < 0.15
+
+
+def test_a_mesh_takes_nibabels_arrays(template):
+    mesh = Mesh(*nib.freesurfer.read_geometry(template.folder / "surf/lh.white"))
+    a, b, c = mesh.coordinates[mesh.faces.T]
+    assert mesh.vertex_areas.sum() == pytest.approx(np.linalg.norm(np.cross(b - a, c - a), axis=1).sum() / 2)
+    assert_allclose(vertex_normals(mesh), vertex_normals(template.hemispheres[0].white))
+
+
+VOLUME, POINTS = Volume(np.ones((4, 4, 4), ">i2"), np.eye(4)), OCTAHEDRON.coordinates
+MISTAKES = {
+    "coordinates must be numbers": lambda: Mesh(POINTS[:, :2], OCTAHEDRON.faces),
+    "coordinates must be finite": lambda: Mesh(POINTS * np.nan, OCTAHEDRON.faces),
+    "faces must be integers": lambda: Mesh(POINTS, OCTAHEDRON.faces * 1.0),
+    "does not exist": lambda: Mesh(POINTS, OCTAHEDRON.faces + 1),
+    "mask must hold": lambda: OCTAHEDRON.largest_piece(np.arange(6)),
+    "3D array": lambda: Volume(np.ones((4, 4, 4, 2)), np.eye(4)),
+    "can be inverted": lambda: Volume(np.ones((4, 4, 4)), np.zeros((4, 4))),
+    "thickness_mm must": lambda: sample_profiles(VOLUME, OCTAHEDRON, np.ones(5)),
+    "depths_mm must": lambda: sample_along_normals(VOLUME, OCTAHEDRON, np.ones(6)),
+    "method must": lambda: sample_profiles(VOLUME, OCTAHEDRON, np.ones(6), method="cubic"),
+    "source must be numbers": lambda: resample(np.ones((6, 1)), POINTS[:, :2], POINTS),
+    "target must be numbers": lambda: resample(np.ones((6, 1)), POINTS, POINTS.T),
+    "values must be": lambda: resample(np.ones((5, 1)), POINTS, POINTS),
+    "wanted must hold": lambda: resample(np.ones((6, 1)), POINTS, POINTS, [0, 2]),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_wrong_argument_is_named(message):
+    with pytest.raises(ValueError, match=message):
+        MISTAKES[message]()
 
 
 def test_normals_weigh_large_and_small_faces_alike():
