@@ -155,8 +155,8 @@ def write_maps(path: Path, hemi: str, maps: Mapping[str, np.ndarray]) -> None:
         file.writelines(gifti.encode(STRUCTURES[hemi], maps))
 
 
-def write_labels(path: Path, hemi: str, labels: np.ndarray, names: Sequence[str]) -> None:
-    """``labels`` count from 1 into ``names``; 0 is outside."""
+def write_labels(path: Path, hemi: str, labels: np.ndarray, names: Sequence[str], title: str = "supervertex") -> None:
+    """``labels`` count from 1 into ``names``, and 0 is outside. ``title`` names the array."""
     colours = np.random.default_rng(0).uniform(0.15, 1, (len(names) + 1, 3))
     table = [(name, (*colours[key], int(key > 0))) for key, name in enumerate(["???", *names])]
-    path.write_bytes(b"".join(gifti.encode(STRUCTURES[hemi], {"supervertex": labels}, table)))
+    path.write_bytes(b"".join(gifti.encode(STRUCTURES[hemi], {title: labels}, table)))

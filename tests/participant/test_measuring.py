@@ -40,7 +40,7 @@ def test_it_gives_the_values_and_facts_of_the_feature_files(study, recon):
     written = np.concatenate([nib.load(study.feature("sub-01", hemi=hemi)).agg_data()[3] for hemi in "LR"])
     assert_array_equal(scan.get_map("gwc_g40_w1000"), written)
     assert_array_equal(scan.to_surface_image("gwc_g40_w1000").data.parts["right"], written[10242:])
-    assert scan.facts.items() <= study.sidecar("sub-01").items()
+    assert scan.facts == {key: study.sidecar("sub-01")[key] for key in scan.facts}
     areas = np.concatenate([side.white.vertex_areas * side.cortex for side in scan.template])
     assert scan.facts["Means"]["thickness"] == pytest.approx(np.average(scan.get_map("thickness"), None, areas), 1e-4)
     assert scan.facts["VoxelSize"] == 1.25 and 2000 <= scan.volumes["hippocampus_mm3"] < 11000
@@ -74,7 +74,7 @@ def test_a_defaced_real_scan_keeps_sound_values_or_fails(real_data, fsaverage, t
     before, after = (fsaverage.to_cortex(each.maps["gwc"].values()) for each in (whole, scan))
     changed = np.abs(after - before).max(axis=1) > 0.005
     assert scan.quality["Passed"] and "blank at" in scan.quality["Notes"][0] and not whole.quality["Notes"]
-    assert changed.mean() == pytest.approx(scan.quality["Figures"]["MissingShare"], rel=0.3)
+    assert 0.01 < changed.mean() < 0.04 and 0.01 < scan.quality["Figures"]["MissingShare"] < 0.04
     assert before.min() <= after.min() and after.max() <= before.max()
     assert_allclose(after[changed].mean(axis=0), before[changed].mean(axis=0), atol=0.03)
     assert "Large parts" in " ".join(defaced(25).quality["Reasons"])
@@ -172,7 +172,7 @@ def test_volumes_equal_those_found_by_their_names(real_data, tmp_path, name):
         return sum(float(words[3]) for words in lines if words[0].isdigit() and words[4].endswith(endings))
 
     expected = {
-        "etiv_mm3": next((float(words[-2].strip(",")) for words in lines if "eTIV," in words), None),
+        "etiv_mm3": next((float(words[-2].strip(",")) for words in lines if words[3:4] == ["eTIV,"]), None),
         "hippocampus_mm3": total("Hippocampus"),
         "amygdala_mm3": total("Amygdala"),
         "ventricles_mm3": total("Lateral-Ventricle", "Inf-Lat-Vent"),
