@@ -23,13 +23,21 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - name: Make room for FreeSurfer and CUDA
-        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/hostedtoolcache
+      # A runner promises 14 GB. The archive is never stored, and neither FreeSurfer nor CUDA is ever copied.
+      - name: Make room for FreeSurfer or CUDA
+        if: inputs.target == 'full' || startsWith(inputs.torch, 'cu')
+        run: |
+          sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift /opt/hostedtoolcache
+          docker image prune --all --force
       - name: Build
         env:
           TARGET: ${{ inputs.target || 'slim' }}
           TORCH: ${{ inputs.torch || 'cpu' }}
-        run: docker build --target "$TARGET" --build-arg TORCH --tag mssmplus .
+          FREESURFER_SHA256: ${{ vars.FREESURFER_SHA256 }}
+        run: |
+          docker build --target "$TARGET" --build-arg TORCH --build-arg FREESURFER_SHA256 --tag mssmplus .
+          docker builder prune --all --force
+          df -h /var/lib/docker
       - name: Run both levels as a stranger, offline, on a read-only root
         run: |
           mkdir -m 777 "$RUNNER_TEMP/data"

@@ -3,8 +3,18 @@
 import atexit
 import gc
 import os
+import shutil
+import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+PRECOMPILED = Path(sys.prefix, "share/mssmplus/numba")  # only an image has it, from deploy/precompile.py
+# The levels of x86-64 for which it holds loops, best first, with the flags that a processor needs for each.
+PROCESSORS = {
+    "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+    "x86-64-v3": {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"},
+}
 
 
 def isolate() -> None:
@@ -14,6 +24,8 @@ def isolate() -> None:
     # By default an OpenMP thread spins for milliseconds, which makes all ten times slower once a core is shared.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     cache = _private_cache()
+    if PRECOMPILED.is_dir() and not {"NUMBA_CACHE_DIR", "NUMBA_CPU_NAME"} & os.environ.keys():
+        os.environ.update(_use_precompiled(cache))
     for variable in ("NUMBA_CACHE_DIR", "MPLCONFIGDIR", "NIPYPE_CONFIG_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         os.environ.setdefault(variable, str(cache / variable.lower()))
     if not os.access(os.environ.get("HOME", ""), os.R_OK | os.X_OK):
@@ -25,6 +37,23 @@ def isolate() -> None:
 def end_quickly() -> None:
     """For a process of our own. At its end, Python would spend half a second looking for cycles in the libraries."""
     atexit.register(gc.freeze)
+
+
+def compile_for(processor: str, cache: Path) -> dict[str, str]:
+    """numba's variables. By default its cache suits only the very model of processor that filled it."""
+    return {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(cache)}
+
+
+def _use_precompiled(cache: Path) -> dict[str, str]:
+    """The loops are copied, because numba reads no cache that it cannot write to."""
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    if not (processor := next((name for name, needed in PROCESSORS.items() if needed <= flags), None)):
+        return {}
+    own = cache / f"{processor}-{PRECOMPILED.stat().st_mtime_ns}"  # another image may share this machine
+    if not own.exists():
+        with tempfile.TemporaryDirectory(dir=cache) as draft, suppress(OSError):  # another job may be first
+            Path(shutil.copytree(PRECOMPILED / processor, Path(draft, processor))).rename(own)
+    return compile_for(processor, own)
 
 
 def _private_cache() -> Path:
