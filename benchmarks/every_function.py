@@ -13,7 +13,7 @@ from timing import duration, markdown, seconds
 from mssmplus_app.demo.simulation import Scenario, draw_people
 from mssmplus_app.io.template import Hemisphere, load_template
 from mssmplus_app.stats import metrics
-from mssmplus_app.stats.design import Design, Overlap
+from mssmplus_app.stats.design import Design, HeldEqual
 from mssmplus_app.stats.harmonization import ComBat
 from mssmplus_app.stats.vendors import welch_tests
 from mssmplus_app.surface.face_patches import bfs
@@ -57,7 +57,9 @@ def on_people(count: int) -> dict[str, Callable]:
     design, counts = Design.fit(people, ["age", "sex"], ["sex"]), RNG.poisson(1, (1000, count))
     features = RNG.standard_normal((10_000, 11, count), np.float32)
     return {
-        "`Overlap.fit`": lambda: Overlap.fit(people, design),
+        "`HeldEqual.of`": lambda: HeldEqual.of(
+            people, Design.fit(people, ["age", "site"], ["site"], one_hot=True), scores
+        ),
         "`ComBat.fit`, 110,000 values a person, 30 people a site": lambda: ComBat.fit(
             features, people, rows, "site", design
         ),

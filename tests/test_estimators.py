@@ -1,73 +1,22 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from neuroCombat import neuroCombat
 from numpy.testing import assert_allclose
-from scipy.special import expit
-from scipy.stats import binomtest, norm
 from sklearn import linear_model
-from sklearn import metrics as reference
-from statsmodels.stats import multitest, oneway
 
-from mssmplus_app.models.evaluation import Evaluation
+from mssmplus_app.models.classifier import without_faults
 from mssmplus_app.models.folds import cross_validation
+from mssmplus_app.models.outcomes import NUMBER
 from mssmplus_app.models.ridge import fit_ridge
-from mssmplus_app.stats import metrics
-from mssmplus_app.stats.design import Design, Overlap, effective_size, logistic_fit
+from mssmplus_app.stats.design import Design, HeldEqual, logistic_fit
 from mssmplus_app.stats.harmonization import ComBat
-from mssmplus_app.stats.vendors import holm, matched_subsets, welch_tests
 
 seeds = st.integers(0, 10**6)
-
-
-@given(seeds)
-def test_weighted_scores_equal_scikit_learns_with_ties(seed):
-    rng = np.random.default_rng(seed)
-    labels, scores, weights = np.arange(30) % 2, rng.random(30).round(1), rng.uniform(0.1, 2, (1, 30))
-    for ours, theirs in (
-        (metrics.auroc, reference.roc_auc_score),
-        (metrics.auprc, reference.average_precision_score),
-        (metrics.brier, reference.brier_score_loss),
-    ):
-        assert ours(labels, scores, weights)[0] == pytest.approx(theirs(labels, scores, sample_weight=weights[0]))
-    recalls = reference.recall_score(labels, scores >= 0.5, average=None, sample_weight=weights[0])
-    assert_allclose([each(labels, scores, weights)[0] for each in (metrics.specificity, metrics.sensitivity)], recalls)
-
-
-def test_intervals_cover_the_true_auroc_and_differences_are_paired(rng):
-    labels, covered = np.arange(120) % 2, []
-    for _ in range(60):
-        scores = 1 / (1 + np.exp(-rng.normal(size=120) - labels))
-        table = pd.DataFrame({"features": "x", "fold": np.arange(120) // 30, "label": labels, "probability": scores})
-        evaluation = Evaluation(pd.concat([table.assign(model="a"), table.assign(model="b")]), np.ones(120), 0)
-        row = evaluation.table(("auroc", "auroc_balanced", "auprc")).iloc[0]
-        covered.append(row.auroc_low <= 0.7602 <= row.auroc_high)  # the normal distribution at 1 / sqrt(2)
-    by_fold = [reference.roc_auc_score(own.label, own.probability) for _, own in table.groupby("fold")]
-
-    assert np.mean(covered) >= 0.85
-    assert (row.auroc, row.auroc_sd) == pytest.approx((np.mean(by_fold), np.std(by_fold, ddof=1)))
-    assert not evaluation.differences([(("x", "a"), ("x", "b"))]).filter(like="delta").any(axis=None)
-
-
-def test_intervals_hold_where_few_people_are_separated_almost_perfectly(rng):
-    labels, shift, covered = np.repeat([1, 0], [10, 15]), 2**0.5 * norm.ppf(0.97), []
-    for _ in range(60):
-        scores = expit(rng.normal(size=25) + shift * (labels - 0.5))
-        table = pd.DataFrame({"fold": np.arange(25) % 4, "label": labels, "probability": scores})
-        row = Evaluation(table.assign(features="x", model="a"), np.ones(25), 0).table().iloc[0]
-        truths = {"auroc": 0.97, "auroc_balanced": 0.97, "sensitivity": norm.cdf(shift / 2)}
-        covered.append([row[f"{name}_low"] <= truth <= row[f"{name}_high"] for name, truth in truths.items()])
-    assert np.mean(covered, axis=0).min() >= 0.9
-
-
-@given(st.integers(1, 300), st.floats(0, 1))
-def test_the_interval_of_a_share_is_wilsons(n, share):
-    hits = round(share * n)
-    expected = binomtest(hits, n).proportion_ci(method="wilson")
-    assert_allclose(metrics.score_interval(hits / n, metrics.share_variance(n)), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("columns", [10, 200])
@@ -87,63 +36,74 @@ def test_ridge_and_its_left_out_scores_equal_scikit_learns(rng, columns):
     assert np.corrcoef(ridge.left_out, left_out)[0, 1] > 0.99999
 
 
-def test_logistic_fit_equals_scikit_learns(rng):
+@pytest.mark.parametrize("columns", [10, 200])
+def test_left_out_scores_with_covariates_are_those_of_fits_without_that_person(rng, columns):
+    people = pd.DataFrame({"age": rng.normal(size=40), "site": np.repeat(list("abcd"), [20, 16, 3, 1])})
+    labels, weights = rng.normal(size=40) + people.age.to_numpy(), rng.uniform(0.3, 2, 40)
+    inputs = rng.normal(size=(40, columns)) + 0.4 * labels[:, None] + 2 * (people[["site"]] == "a").to_numpy()
+    design = Design.fit(people, ["age", "site"], ["site"], one_hot=True)
+    held = HeldEqual.of(people, design, weights)
+    ridge = fit_ridge(torch.tensor(inputs, dtype=torch.float32), labels, weights, NUMBER, held=held)
+
+    # scikit-learn has one penalty, so the columns are scaled: none for age, 1 for a site, and ours for the inputs.
+    covariates = design.matrix(people) * [1e4, 1, 1, 1, 1]
+    both = np.hstack([covariates, inputs / ridge.penalty**0.5])
+
+    def left_out(columns):
+        rests = (np.arange(40) != row for row in range(40))
+        fits = ((linear_model.Ridge(1, solver="svd").fit(columns[r], labels[r], weights[r]), r) for r in rests)
+        return np.array([fit.predict(columns[~rest])[0] for fit, rest in fits])
+
+    whole = linear_model.Ridge(1, solver="svd").fit(both, labels, weights)
+    assert np.corrcoef(ridge.coefficients, whole.coef_[5:])[0, 1] > 0.99999
+    of_covariates = left_out(covariates)
+    parts = sm.add_constant(np.column_stack([left_out(both) - of_covariates, of_covariates - left_out(both * 0)]))
+    assert sm.OLS(ridge.left_out, parts).fit().rsquared > 0.9999
+
+
+def test_logistic_fit_equals_statsmodels(rng):
     inputs, weights = rng.normal(size=(80, 3)), rng.uniform(0.5, 2, 80)
     labels = (inputs[:, 0] + rng.normal(size=80) > 0.5) * 1.0
-    expected = linear_model.LogisticRegression(C=2, tol=1e-8).fit(inputs, labels, weights)
-    assert_allclose(
-        np.append(*logistic_fit(inputs, labels, weights, 0.5)),
-        np.append(expected.coef_, expected.intercept_),
-        atol=1e-4,
-    )
+    expected = sm.GLM(labels, sm.add_constant(inputs, prepend=False), sm.families.Binomial(), var_weights=weights).fit()
+    assert_allclose(np.append(*logistic_fit(inputs, labels, weights, 1e-6)), expected.params, atol=1e-4)
 
 
-def test_overlap_weights_balance_the_covariates_and_keep_the_share_of_cases(rng):
-    labels = (np.arange(300) < 100) * 1.0
-    people = pd.DataFrame(
-        {"label": labels, "age": rng.normal(70 + 6 * labels, 7), "site": rng.choice(["2", "11", "941"], 300)}
-    )
-    design = Design.fit(people, ["age", "site"], {"site"})
-    weights, columns = Overlap.fit(people, design).weights(people), design.matrix(people)
-
-    assert_allclose(*(np.average(columns[labels == group], 0, weights[labels == group]) for group in (0, 1)), atol=2e-3)
-    assert weights[labels == 1].sum() == pytest.approx(100)
-    assert 200 < effective_size(weights, labels) < 300
-
-
-@given(seeds, st.integers(8, 60), st.integers(8, 200), st.integers(2, 4))
-def test_splits_are_disjoint_stratified_and_test_everyone_once(seed, cases, controls, folds):
+@given(seeds, st.integers(8, 60), st.integers(8, 200), st.integers(2, 4), st.integers(0, 40))
+def test_splits_are_disjoint_stratified_and_test_everyone_once(seed, cases, controls, folds, n_sites):
     labels = np.repeat([1.0, 0.0], [cases, controls])
     rows = np.arange(len(labels))
-    splits = cross_validation(rows, labels, rows[:0], folds, seed)
+    site_of = np.random.default_rng(seed).integers(n_sites, size=len(rows)) if n_sites else None
+    splits = cross_validation(rows, labels, rows[:0], folds, seed, site_of)
 
     assert sorted(np.concatenate([split.test for split in splits])) == rows.tolist()
     for split in splits:
-        assert sorted([*split.train, *split.validation, *split.test]) == rows.tolist()
+        assert sorted([*split.train, *split.test]) == rows.tolist()
         assert abs(labels[split.test].sum() - cases / folds) < 1
-        assert set(labels[split.validation]) == {0, 1}
+        assert abs(len(split.test) - len(rows) / folds) < 1
 
 
-def test_vendor_tests_equal_statsmodels(rng):
-    vendors = np.repeat(["a", "b", "c"], [30, 12, 50])
-    values = rng.normal(size=92) * np.repeat([1, 2, 0.5], [30, 12, 50]) + (vendors == "a")
-    table, expected = welch_tests(values, vendors, 0.05), oneway.anova_oneway(values, vendors, use_var="unequal")
+def test_folds_share_out_large_sites_and_a_numbers_range_but_keep_tiny_sites_whole(rng):
+    site_of, labels = np.repeat(range(8), [80, 60, 40, 5, 4, 4, 3, 2]), rng.normal(size=198)
+    rows = np.arange(198)
+    splits = cross_validation(rows, labels, rows[:0], 4, 0, site_of)
+    counts = np.array([np.bincount(site_of[split.test], minlength=8) for split in splits])
 
-    assert (table.statistic[0], table.p[0]) == pytest.approx((expected.statistic, expected.pvalue))
-    assert_allclose(table.p_holm[1:], multitest.multipletests(table.p[1:], method="holm")[1])
-    assert len(welch_tests(values, vendors, 1e-30)) == 1
-
-
-@settings(max_examples=6)
-@given(st.lists(st.floats(0, 1), min_size=3, max_size=8))
-def test_holm_equals_statsmodels(p):
-    assert_allclose(holm(np.array(p)), multitest.multipletests(p, method="holm")[1])
+    assert np.abs(counts[:, :3] - [20, 15, 10]).max() <= 3
+    assert ((counts[:, 3:] > 0).sum(0) == 1).all()
+    assert np.ptp([labels[split.test].mean() for split in splits]) < 0.2
 
 
-def test_vendor_subsets_match_the_smallest(rng):
-    vendors, labels = np.repeat(["a", "a", "b", "b"], [50, 90, 12, 20]), np.repeat([1, 0, 1, 0], [50, 90, 12, 20])
-    for vendor, rows in matched_subsets(vendors, labels, rng).items():
-        assert (set(vendors[rows]), len(set(rows)), labels[rows].sum()) == ({vendor}, 32, 12)
+@settings(max_examples=20)
+@given(seeds, st.floats(-30, 30), st.floats(0.1, 4), st.floats(-1e6, 1e6))
+def test_a_fault_is_bounded_and_a_shifted_scan_is_left_as_it_is(seed, shift, stretch, fault):
+    sound = shift + stretch * torch.tensor(np.random.default_rng(seed).uniform(-2, 2, (1, 160, 2)))
+    faulty = sound.clone()
+    faulty[0, :6] += fault
+
+    assert without_faults(sound, 5).equal(sound)
+    assert without_faults(faulty, 5)[0, 6:].equal(sound[0, 6:])
+    assert (without_faults(faulty, 5) - shift).abs().max() <= abs(shift) + 10 * max(stretch, 1)
+    assert abs(fault) < 200 or (without_faults(faulty, 5) - shift)[0, :6].abs().max() < stretch
 
 
 def sites(rng, sizes):

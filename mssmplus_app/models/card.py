@@ -18,7 +18,7 @@ from mssmplus_app.io.derivatives import read_record
 from mssmplus_app.io.feature_files import ScanFiles, freesurfer_era
 from mssmplus_app.messages import Exit, InputError, listing
 
-MODEL_FORMAT_VERSION = 2
+MODEL_FORMAT_VERSION = 3
 SEEN = "the model was trained on this person, who is therefore not evaluated"
 ASKING = ("groups", "outcome", "trend", "converts")  # the options that say what is predicted
 LEAST_PEOPLE = 5  # a value that fewer people share could tell who they are

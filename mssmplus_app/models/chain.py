@@ -1,40 +1,53 @@
-"""The chain from features to a score: harmonise, correct for age, standardise, make tokens, classify.
+"""The chain from features to a score: harmonise, correct for age, make inputs, take out the covariates, classify.
 
 Cross-validation, the sweep, external tests and the scoring of a patient all use ``Chain``.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from mssmplus_app.features import FeatureSet
+from mssmplus_app.features import FAMILIES, FeatureSet
 from mssmplus_app.models.classifier import Classifier
 from mssmplus_app.models.folds import FoldSums
 from mssmplus_app.models.networks import build_network
-from mssmplus_app.models.networks.transformers import SVViT
 from mssmplus_app.models.normalizer import Normalizer, Standardizer
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import NETWORKS, Recipe
-from mssmplus_app.models.ridge import fit_ridge
-from mssmplus_app.models.training import Examples, train
-from mssmplus_app.stats.design import Design, logistic_fit
-from mssmplus_app.stats.pls import label_contrast, pls_weights
+from mssmplus_app.models.recipes import MODELS, NETWORKS, WITH_BASELINE, Recipe, reads_scans
+from mssmplus_app.stats.design import Design
+from mssmplus_app.stats.harmonization import MIN_SITE_SIZE
+from mssmplus_app.stats.pls import pls_weights
 from mssmplus_app.stats.streaming import Features, blocks
 from mssmplus_app.stats.tensors import as_float32
+
+POOLING = 3  # how strongly the cortex-wide profile of the disease counts beside a patch's own
+VERTEX_TAILS = 3  # sound values of single vertices lie so many times further out than those of supervertices
 
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """``model`` is a value of ``--models``, perhaps followed by ``+baseline``."""
+
     model: str
     feature_set: FeatureSet
     recipe: Recipe
 
     @property
+    def alone(self) -> "ModelSpec":
+        """Without the baseline that is added to it."""
+        return replace(self, model=self.model.removesuffix(WITH_BASELINE))
+
+    @property
+    def reads_scans(self) -> bool:
+        return reads_scans(self.model)
+
+    @property
     def is_network(self) -> bool:
-        return self.model in NETWORKS
+        return self.alone.model in NETWORKS
 
     @property
     def fuses(self) -> bool:
@@ -49,27 +62,47 @@ class ModelSpec:
         """Whether its inputs take more than the supervertex means of the maps."""
         return self.by_vertex or (self.fuses and not self.recipe.share_weights)
 
+    @property
+    def reads_maps(self) -> bool:
+        """Whether its inputs end with the supervertex means of each map. A network's begin with the PLS score."""
+        return not self.by_vertex and (not self.fuses or self.recipe.channels == "families")
+
+    @property
+    def family_scales(self) -> Tensor:
+        maps = self.feature_set.maps
+        return as_float32(self.feature_set.balancing_scales if self.recipe.balance_families else np.ones(len(maps)))
+
     def classifier(self, shape: tuple[int, ...], patches: Patches) -> Classifier:
-        return Classifier(shape, build_network(self.model, patches, self.recipe) if self.is_network else None)
+        """An unfitted one."""
+        mixing, network = None, None
+        if self.fuses and self.reads_maps:
+            sizes = [1, *(len(FAMILIES[family].maps) for family in self.feature_set.families)]
+            mixing = torch.block_diag(*(torch.full((size, 1), 1 / size) for size in sizes))
+        if self.is_network:
+            network = build_network(self.alone.model, patches, self.recipe, 1 if mixing is None else mixing.shape[1])
+        return Classifier(shape, network, mixing, self.recipe.limit * (VERTEX_TAILS if self.by_vertex else 1))
 
 
-POOLING = 3  # how strongly the cortex-wide profile of the disease counts beside a patch's own
+def with_baselines(methods: Iterable[ModelSpec]) -> list[ModelSpec]:
+    """These methods, the baseline for each of their feature sets, and each model of the scans with the baseline."""
+    methods = list(methods)
+    baselines = [ModelSpec("baseline", each.feature_set, MODELS["baseline"].recipe) for each in methods]
+    combined = [replace(each, model=each.alone.model + WITH_BASELINE) for each in methods if each.reads_scans]
+    return list({(each.feature_set, each.model): each for each in [*methods, *baselines, *combined]}.values())
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """The fitted chain up to the classifier. Its ``normalizer`` is the fold's, and may cover more maps than it uses."""
+    """The fitted chain up to the inputs. Its ``normalizer`` is the fold's, and may cover more maps than it uses."""
 
     method: ModelSpec
     patches: Patches
     normalizer: Normalizer
     pls: Tensor  # (n_vertices or n_patches, n_maps, n_columns), as ``fit_pls`` gives them
-    design: Design  # of the covariates model
 
     @classmethod
-    def of(cls, method: ModelSpec, fold: FoldSums, people: pd.DataFrame, patches: Patches) -> "Preparation":
-        design = fold.protocol.design(people.iloc[fold.split.train])
-        return cls(method, patches, fold.normalizer, fit_pls(method, fold, patches), design)
+    def of(cls, method: ModelSpec, fold: FoldSums, patches: Patches) -> "Preparation":
+        return cls(method, patches, fold.normalizer, fit_pls(method, fold, patches))
 
     def patch_means(self, features: Features, people: pd.DataFrame) -> Tensor:
         """(n_patches, n_maps, n_people), of the method's standardised maps."""
@@ -86,13 +119,15 @@ class Preparation:
 
         ``parts`` names each person's column of ``pls``. The first, and default, is for people who trained nothing.
         """
-        parts = np.zeros(len(people), int) if parts is None else parts
-        if self.method.model == "covariates":
-            return as_float32(self.design.matrix(people, intercept=True))[..., None]
-        if self.method.needs_vertices:
+        parts, method = np.zeros(len(people), int) if parts is None else parts, self.method
+        if method.by_vertex:
             return self._from_vertices(features, people, parts)[..., None]
-        tokens = _scores(self.pls, means, parts)[:, None] if self.method.is_network else means
-        return tokens.permute(2, 0, 1).contiguous()
+        channels = [means.permute(2, 0, 1)] if method.reads_maps else []
+        if method.needs_vertices:
+            channels.insert(0, self._from_vertices(features, people, parts)[..., None])
+        elif method.fuses:
+            channels.insert(0, _scores(self.pls, means, parts).T[..., None])
+        return torch.cat(channels, 2).contiguous()
 
     def _standardizer(self, people: pd.DataFrame) -> Standardizer:
         return self.normalizer.of_set(self.method.feature_set).applied_to(people)
@@ -116,10 +151,8 @@ def fit_pls(method: ModelSpec, fold: FoldSums, patches: Patches) -> Tensor:
     maps, recipe = method.feature_set.positions_in(fold.feature_set), method.recipe
     if not method.fuses:
         return torch.ones(len(patches), len(maps), fold.covariances.shape[2])
-    scales = as_float32(method.feature_set.balancing_scales if recipe.balance_families else np.ones(len(maps)))[:, None]
-    covariances = fold.covariances[:, maps] * scales
-    if recipe.share_weights:
-        covariances = patches.means(covariances)
+    scales = method.family_scales[:, None]
+    covariances = (patches.means(fold.covariances) if recipe.share_weights else fold.covariances)[:, maps] * scales
     if recipe.pool_weights:
         # Where the groups do not differ, a patch's own weights are noise. With those of the places where they do, it
         # measures the same thing as they, and a classifier can use it as their reference.
@@ -133,99 +166,110 @@ def _scores(weights: Tensor, values: Tensor, parts: np.ndarray) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Effects:
+    """What some columns of the people's table add to their inputs or to their score."""
+
+    design: Design
+    coefficients: Tensor  # (n_columns, ...)
+
+    def of(self, people: pd.DataFrame) -> Tensor:
+        return torch.tensordot(as_float32(self.design.matrix(people)), self.coefficients, 1)
+
+    def remove_from(self, inputs: Tensor, people: pd.DataFrame) -> Tensor:
+        """In place, for the inputs may fill the memory."""
+        inputs.flatten(1).addmm_(as_float32(self.design.matrix(people)), self.coefficients.flatten(1), alpha=-1)
+        return inputs
+
+    def shareable(self) -> "Effects":
+        """Without the levels of only a few people, whose effect would be little else than those people's own data."""
+        if not self.design.one_hot:
+            return self
+        kept = torch.from_numpy(self.design.counts >= MIN_SITE_SIZE)
+        return Effects(self.design.without_levels_under(MIN_SITE_SIZE), self.coefficients[kept])
+
+
+@dataclass(frozen=True)
+class TableModel:
+    """A linear model of the people's table and, with ``scan_weight``, of the score of their scans."""
+
+    effects: Effects
+    intercept: float
+    scan_weight: float = 0.0
+    typical: float = 0.0  # the mean of the effects among the typical training people
+
+
+@dataclass(frozen=True)
 class Reading:
-    """What a pipeline makes of some people. The last two are (n_people, n_patches), where the model has them."""
+    """What a chain makes of some people.
+
+    ``attributions`` and ``attention`` are (n_people, n_patches), where the model has them. The attributions and
+    ``from_columns``, the part of the people's table, lead from the typical person's score to ``logits``.
+    """
 
     logits: np.ndarray
     attributions: np.ndarray | None = None
     attention: np.ndarray | None = None
+    from_columns: np.ndarray | None = None
 
     @property
     def explanations(self) -> dict[str, np.ndarray]:
         named = {"attribution": self.attributions, "attention": self.attention}
         return {name: values for name, values in named.items() if values is not None}
 
+    def through(self, table: TableModel, people: pd.DataFrame) -> "Reading":
+        """This reading of the people's scans, joined with their rows of the table."""
+        effects, weight = table.effects.of(people).double().numpy(), table.scan_weight
+        attributions = None if self.attributions is None else weight * self.attributions
+        logits = weight * self.logits + effects + table.intercept
+        return Reading(logits, attributions, self.attention, effects - table.typical)
+
 
 @dataclass(frozen=True)
 class Chain(Preparation):
-    """A fitted chain, for people whom it has not seen."""
+    """A fitted chain, for people whom it has not seen. It reads their scans, their table, or both."""
 
-    classifier: Classifier
+    classifier: Classifier | None = None
+    covariates: Effects | None = None  # on the classifier's inputs
+    table: TableModel | None = None
 
-    @classmethod
-    def fit(
-        cls,
-        method: ModelSpec,
-        fold: FoldSums,
-        features: Features,
-        people: pd.DataFrame,
-        patches: Patches,
-        device: torch.device | str = "cpu",
-    ) -> tuple["Chain", Tensor, list[dict[str, float]]]:
-        """The pipeline of the fold's training people, the test people's inputs, and each epoch's losses.
+    @property
+    def designs(self) -> list[Design]:
+        """Of all that it reads in the people's table."""
+        effects = filter(None, [self.covariates, self.table.effects if self.table else None])
+        return [self.normalizer.age, *(each.design for each in effects)]
 
-        ``features`` hold the method's own maps, and are read only if it ``needs_vertices``.
-        """
-        torch.manual_seed(fold.protocol.seed)
-        labels, preparation = people["label"].to_numpy(float), Preparation.of(method, fold, people, patches)
-        # A training person's inputs come from PLS weights that were fitted without their inner part.
-        inputs = preparation.inputs(features, people, fold.means_of(method.feature_set), fold.parts)
-        classifier = method.classifier(inputs.shape[1:], patches)
-        classifier.fit_scaling(inputs[fold.split.train], as_float32(labels[fold.split.train] == 0))
-        left_out = _fit_linear_path(classifier, method, fold, inputs, labels)
-        history = _fit_network(classifier.to(device), method, fold, inputs, labels, patches, left_out)
-        pls = preparation.pls[..., :1].contiguous()
-        pipeline = cls(method, patches, fold.normalizer, pls, preparation.design, classifier)
-        return pipeline, inputs[fold.split.test], history
+    @property
+    def typical(self) -> float:
+        """The score of the mean control or, for a number, of the mean person."""
+        scans = float(self.classifier.logits(self.classifier.control[None])) if self.classifier else 0.0
+        return self.table.scan_weight * scans + self.table.typical + self.table.intercept if self.table else scans
 
-    def read(self, inputs: Tensor, *, explain: bool = True) -> Reading:
+    def read(
+        self, features: Features, people: pd.DataFrame, means: Tensor | None = None, *, explain: bool = True
+    ) -> Reading:
+        """``features`` hold the method's own maps. Given the people's ``patch_means``, few methods read them."""
+        reading = Reading(np.zeros(len(people)))
+        if self.classifier:
+            inputs = self.inputs(features, people, self.patch_means(features, people) if means is None else means)
+            inputs = self.covariates.remove_from(inputs, people) if self.covariates else inputs
+            reading = self.read_inputs(inputs, explain=explain)
+        return reading.through(self.table, people) if self.table else reading
+
+    def read_inputs(self, inputs: Tensor, *, explain: bool = True) -> Reading:
+        """Of the scans alone, from inputs that are free of the covariates."""
+        assert self.classifier
         logits = self.classifier.logits(inputs).double().numpy()
-        if not explain or self.method.model == "covariates":
+        if not explain:
             return Reading(logits)
         parts, attention = self.classifier.attributions(inputs), self.classifier.attention(inputs)
-        attributions = (
-            self.patches.means(parts.T).T * as_float32(self.patches.sizes) if self.method.by_vertex else parts
-        )
-        return Reading(logits, attributions.numpy(), None if attention is None else attention.numpy())
+        if self.method.by_vertex:
+            parts = self.patches.means(parts.T).T * as_float32(self.patches.sizes)
+        return Reading(logits, parts.numpy(), None if attention is None else attention.numpy())
 
+    def shareable(self) -> "Chain":
+        """A copy that holds nothing about the people of a tiny site, and scores them as people of an unknown one."""
+        table = self.table and replace(self.table, effects=self.table.effects.shareable())
+        return replace(self, covariates=self.covariates and self.covariates.shareable(), table=table)
 
-def _fit_linear_path(
-    classifier: Classifier, method: ModelSpec, fold: FoldSums, inputs: Tensor, labels: np.ndarray
-) -> Tensor:
-    """Returns each training person's logit from a path fitted without them: the network learns what that misses."""
-    rows = fold.split.train
-    if method.is_network and not method.recipe.linear_path:
-        return torch.zeros(len(rows))
-    standard = inputs[rows].sub_(classifier.centre).mul_(classifier.scale).flatten(1)
-    if method.model == "covariates":  # unweighted, for it is there to show what the covariates alone can tell
-        coefficients, intercept = logistic_fit(standard.numpy(), labels[rows], penalty=1)
-        classifier.set_linear_path(as_float32(coefficients), intercept)
-        return torch.zeros(len(rows))
-    ridge = fit_ridge(standard, labels[rows], fold.weights[rows])
-    classifier.set_linear_path(ridge.coefficients, ridge.intercept)
-    return as_float32(ridge.left_out)
-
-
-def _fit_network(
-    classifier: Classifier,
-    method: ModelSpec,
-    fold: FoldSums,
-    inputs: Tensor,
-    labels: np.ndarray,
-    patches: Patches,
-    left_out: Tensor,
-) -> list[dict[str, float]]:
-    if classifier.network is None:
-        return []
-    train_rows, validation_rows = fold.split.train, fold.split.validation
-    if isinstance(classifier.network, SVViT) and method.recipe.attention_prior:
-        contrast = as_float32(label_contrast(labels[train_rows], fold.weights[train_rows]))
-        z = contrast @ inputs[train_rows, :, 0] * classifier.scale[:, 0].cpu() / contrast.norm()
-        classifier.network.prior[:] = (patches.means(z) if method.by_vertex else z).square().log1p()
-    offsets = classifier.linear_path(inputs[validation_rows].to(classifier.centre.device)).cpu()
-    n_tokens = method.recipe.tokens_read(len(patches))
-    training, validation = (
-        Examples(inputs, torch.tensor(rows), as_float32(labels[rows]), as_float32(fold.weights[rows]), own, n_tokens)
-        for rows, own in ((train_rows, left_out), (validation_rows, offsets))
-    )
-    return train(classifier, training, validation, method.recipe)
+    def plus(self, baseline: TableModel) -> "Chain":
+        return replace(self, method=replace(self.method, model=self.method.model + WITH_BASELINE), table=baseline)

@@ -1,69 +1,89 @@
 """The last link of the chain: a linear path, a network, or their sum."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
 from mssmplus_app.stats.streaming import spans
-from mssmplus_app.stats.tensors import standard_scaling
 
 PEOPLE_AT_ONCE = 16
+MAD_TO_SD = 1.4826
 
 
 class Classifier(nn.Module):
-    """From inputs (batch, n, channels) to logits. It is float32 outside training, so every device agrees."""
+    """From inputs (batch, n, channels) to scores. It is float32 outside training, so every device agrees.
+
+    ``mixing`` (channels, the network's channels) makes the network's tokens; without it they are the inputs.
+    """
 
     centre: Tensor
     scale: Tensor
     control: Tensor
     coefficients: Tensor
     intercept: Tensor
+    network_weight: Tensor
 
-    def __init__(self, shape: tuple[int, ...], network: nn.Module | None) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], network: nn.Module | None, mixing: Tensor | None = None, limit: float = 0
+    ) -> None:
         super().__init__()
         self.centre, self.scale = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
-        self.control = nn.Buffer(torch.zeros(shape))  # the mean control's inputs, from which attributions count
+        self.control = nn.Buffer(torch.zeros(shape))  # the typical person's inputs, from which attributions count
         self.coefficients, self.intercept = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.zeros(()))
-        self.network = network
-
-    def fit_scaling(self, inputs: Tensor, is_control: Tensor) -> None:
-        self.centre, self.scale = standard_scaling(inputs, 0)
-        self.control = torch.tensordot(is_control / is_control.sum(), inputs, 1)
-
-    def set_linear_path(self, coefficients: Tensor, intercept: float) -> None:
-        self.coefficients, self.intercept = coefficients.view_as(self.centre), torch.tensor(float(intercept))
+        self.network, self.network_weight, self.limit = network, nn.Buffer(torch.ones(())), limit
+        self.mixing = None if mixing is None else nn.Buffer(mixing, persistent=False)
 
     def standardize(self, inputs: Tensor) -> Tensor:
-        return (inputs - self.centre) * self.scale
+        return without_faults((inputs - self.centre) * self.scale, self.limit)
 
-    def linear_path(self, inputs: Tensor) -> Tensor:
-        return (self.standardize(inputs) * self.coefficients).sum((1, 2)) + self.intercept
+    def tokens(self, standard: Tensor) -> Tensor:
+        return standard if self.mixing is None else standard @ self.mixing
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        logits = self.linear_path(inputs)
-        return logits if self.network is None else logits + self.network(self.standardize(inputs))
+    def linear_path(self, standard: Tensor) -> Tensor:
+        return (standard * self.coefficients).sum((1, 2)) + self.intercept
+
+    def forward(self, standard: Tensor) -> Tensor:
+        scores = self.linear_path(standard)
+        return scores if self.network is None else scores + self.network_weight * self.network(self.tokens(standard))
 
     @torch.no_grad()
     def logits(self, inputs: Tensor) -> Tensor:
         return torch.cat([self(batch).cpu() for batch in self._batches(inputs)])
 
     def attributions(self, inputs: Tensor) -> Tensor:
-        """(n_people, n): each input's part in the step from the mean control's logit to the person's.
+        """(n_people, n): each input's part in the step from the typical person's score to this person's.
 
         These are integrated gradients by the midpoint rule: exact for the linear path, close for the network.
         """
-        parts = []
+        parts, control = [], self.standardize(self.control[None])
         for batch in self._batches(inputs):
-            midpoint = ((batch + self.control) / 2).requires_grad_()
+            midpoint = ((batch + control) / 2).requires_grad_()
             (gradient,) = torch.autograd.grad(self(midpoint).sum(), midpoint)
-            parts.append((gradient * (batch - self.control)).sum(2).cpu())
+            parts.append((gradient * (batch - control)).sum(2).cpu())
         return torch.cat(parts)
 
     @torch.no_grad()
     def attention(self, inputs: Tensor) -> Tensor | None:
         """(n_people, n_patches), for the networks that attend to supervertices."""
         attend = getattr(self.network, "attention", None)
-        return torch.cat([attend(self.standardize(batch)).cpu() for batch in self._batches(inputs)]) if attend else None
+        return torch.cat([attend(self.tokens(batch)).cpu() for batch in self._batches(inputs)]) if attend else None
 
-    def _batches(self, inputs: Tensor) -> list[Tensor]:
+    def _batches(self, inputs: Tensor) -> Iterator[Tensor]:
         self.eval()
-        return [inputs[span].to(self.centre.device) for span in spans(len(inputs), PEOPLE_AT_ONCE)]
+        return (self.standardize(inputs[span].to(self.centre.device)) for span in spans(len(inputs), PEOPLE_AT_ONCE))
+
+
+def without_faults(standard: Tensor, limit: float) -> Tensor:
+    """Let an input fade into the scan's median as it goes from ``limit`` to twice that many standard deviations.
+
+    It must be that far both from the training mean and from the rest of its own scan, so a scanner that shifts or
+    stretches a whole map changes nothing.
+    """
+    if not limit or not (standard.abs() > limit).any():
+        return standard
+    median = standard.median(1, keepdim=True).values
+    distance = (standard - median).abs()
+    spread = (MAD_TO_SD * distance.median(1, keepdim=True).values).clamp(min=1)
+    excess = torch.minimum(distance, standard.abs()) / (limit * spread)
+    return torch.where(excess > 1, median + (standard - median) * (2 / excess - 1).clamp(min=0), standard)

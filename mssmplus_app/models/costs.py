@@ -7,6 +7,7 @@ from mssmplus_app.models.recipes import NETWORKS
 from mssmplus_app.work.resources import GB, PROCESS_GB, Cost, Resources
 
 STREAMING_GB = 0.5  # the blocks on their way through
+STEP_S = {"sv-vit": 0.01, "sv-vit-regional": 0.01, "sit": 0.15, "spiralnet": 1.7, "splinecnn": 1.4, "hgnn": 0.3}
 
 
 @dataclass(frozen=True)
@@ -62,4 +63,4 @@ def _training(method: ModelSpec, size: Size) -> tuple[float, float]:
         scale = size.vertices / 3e5
     blocks = recipe.depth - 1 if model.is_transformer else 0
     per_scan = 4 * recipe.width * size.patches * (12 + 25 * blocks) + 160 * size.vertices * method.by_vertex
-    return model.step_s * scale * 0.7 * size.people / 16, max(recipe.batch_size, 16) * per_scan
+    return STEP_S[method.model] * scale * 0.7 * size.people / 16, max(recipe.batch_size, 16) * per_scan

@@ -18,8 +18,8 @@ from mssmplus_app.io.files import write_table
 from mssmplus_app.io.formats import write_labels
 from mssmplus_app.io.surface_maps import statistic_ending, surface_paths, write_cortex_maps
 from mssmplus_app.messages import Exit, InputError, listing
-from mssmplus_app.models.card import cohort_digest, describe_population
-from mssmplus_app.models.chain import ModelSpec
+from mssmplus_app.models.card import make_card
+from mssmplus_app.models.chain import ModelSpec, with_baselines
 from mssmplus_app.models.ensemble import Ensemble
 from mssmplus_app.models.evaluation import (
     Evaluation,
@@ -67,7 +67,7 @@ def cross_validate(source: Cohort | Question, **options: Any) -> "CrossValidatio
 
 
 def classify_methods(setup: Setup) -> list[ModelSpec]:
-    return setup.methods()
+    return with_baselines(setup.methods()) if setup.rules.baseline else setup.methods()
 
 
 def planned_methods(setup: Setup) -> list[ModelSpec]:
@@ -136,7 +136,6 @@ class CrossValidation:
     def facts(self) -> dict[str, Any]:
         experiment = self.experiment
         own = {
-            "weighted_folds": sum(experiment.fold(split).weighted for split in experiment.splits),
             "effective_size": int(self.metrics["n_balanced"].iloc[0]),
             "unharmonized": _unharmonized(experiment),
         }
@@ -145,11 +144,11 @@ class CrossValidation:
     @property
     def warnings(self) -> list[str]:
         rules, facts, found = self.experiment.protocol, self.facts["classify"], []
-        if rules.covariates and not rules.published and facts["weighted_folds"] < len(self.experiment.splits):
+        if facts["effective_size"] < len(self.experiment.tested) / 2:
             found.append(
                 f"The groups barely overlap in {', '.join(rules.covariates)} (effective sample size "
-                f"{facts['effective_size']:.0f} of {len(self.experiment.tested)}), so training was not weighted in "
-                "every fold. Trust the balanced AUROC, not the plain one."
+                f"{facts['effective_size']:.0f} of {len(self.experiment.tested)}), so few people could teach the "
+                "models anything. Trust the balanced score, not the plain one."
             )
         if small := facts["unharmonized"]:
             found.append(
@@ -207,15 +206,7 @@ def _training_curves(experiment: Experiment, methods: Sequence[ModelSpec]) -> pd
 
 def _ensemble(experiment: Experiment, method: ModelSpec, results: dict) -> Ensemble:
     question, splits = experiment.setup.question, experiment.splits
-    card = {
-        "Use": "Research use only. Not a medical device.",
-        "Population": describe_population(
-            experiment.tested, question.outcome.groups, filter(None, [experiment.protocol.batch])
-        ),
-        "FeatureSettings": {family: question.feature_settings[family] for family in method.feature_set.families},
-        "TrainedOn": [cohort_digest(question.scans[question.scans["role"] != "holdout"])],
-        "CrossValidation": {name: value for name, value in results.items() if pd.notna(value)},
-    }
+    card = make_card(question, method.feature_set, results)
     pipelines = [experiment.pipeline(method, split) for split in splits]
     means = torch.cat([experiment.fold(split).means_of(method.feature_set, split.test) for split in splits], dim=2)
     labels = experiment.tested["label"].to_numpy()

@@ -1,30 +1,31 @@
-"""A trained model: the mean of the folds' pipelines, calibrated on their held-out scores."""
+"""A trained model: the mean of the folds' chains, calibrated on their held-out scores."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import expit
 from torch import Tensor
 
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.chain import Chain, ModelSpec, Reading
 from mssmplus_app.models.folds import FitRules
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.stats.design import logistic_fit
 from mssmplus_app.stats.streaming import Features
-from mssmplus_app.stats.tensors import standard_scaling
+from mssmplus_app.stats.tensors import as_float32, standard_scaling
 
 
 @dataclass(frozen=True)
 class Scores:
-    """``deviations`` (n_people, n_patches, n_maps) are z-scores against controls of the same age."""
+    """What a model makes of some people. Where the outcome is a number, ``probabilities`` hold its predicted values."""
 
     probabilities: np.ndarray
     reading: Reading
-    deviations: np.ndarray
+    deviations: np.ndarray  # (n_people, n_patches, n_maps): z-scores against controls of the same age
+    by_fold: np.ndarray  # (n_folds, n_people): what each fold's chain alone would predict
+    interval: np.ndarray | None  # (n_people, 2): the 95% prediction interval of a number
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Ensemble:
     control_scale: Tensor  # 1 / their standard deviation
     usual_distances: dict[str, float]  # by family: beyond this root mean square deviation a scan is unlike the cohort
     card: dict[str, Any]
+    region_scale: Tensor | None = None  # (n_regions, n_maps): ``control_scale`` of the regions' means, from format 3
+    margins: tuple[float, float] | None = None  # from a predicted number to the ends of its interval
 
     @classmethod
     def of(
@@ -49,11 +52,17 @@ class Ensemble:
         card: dict[str, Any],
     ) -> "Ensemble":
         """From everyone's patch ``means`` (n_patches, n_maps, n_people) and ``logits`` in the fold that tested them."""
-        feature_set = pipelines[0].method.feature_set
-        centre, scale = standard_scaling(means[..., labels == 0], 2)
+        feature_set, outcome = pipelines[0].method.feature_set, protocol.kind
+        typical, patches = means[..., outcome.typical(labels)], pipelines[0].patches
+        centre, scale = standard_scaling(typical, 2)
+        inside = np.eye(len(patches.region_names))[patches.regions].T * patches.sizes
+        regional = torch.tensordot(as_float32(inside / inside.sum(1, keepdims=True).clip(1)), typical, 1)
         distances = family_distances(((means.permute(2, 0, 1) - centre) * scale).numpy(), feature_set)
         usual = {family: round(1.25 * float(np.percentile(each, 99)), 1) for family, each in distances.items()}
-        return cls(pipelines, protocol, *_calibrate(logits, labels), centre, scale, usual, card)
+        slope, intercept = outcome.calibrate(logits, labels, np.ones(len(labels)), penalty=0.1)
+        margins = outcome.margins(slope * logits + intercept, labels)
+        chains, region_scale = [each.shareable() for each in pipelines], standard_scaling(regional, 2)[1]
+        return cls(chains, protocol, slope, intercept, centre, scale, usual, card, region_scale, margins)
 
     @property
     def method(self) -> ModelSpec:
@@ -69,23 +78,43 @@ class Ensemble:
         sites = [set(combat.sites) for each in self.pipelines if (combat := each.normalizer.combat)]
         return set.intersection(*sites) if sites else set()
 
+    @cached_property
+    def typical(self) -> float:
+        """The score of the typical person, from which attributions count."""
+        return self.slope * float(np.mean([each.typical for each in self.pipelines])) + self.intercept
+
+    @property
+    def columns(self) -> list[str]:
+        """Those of the people's table that it reads. A missing column or value counts as the training average."""
+        return list(dict.fromkeys(name for each in self.pipelines for own in each.designs for name in own.columns))
+
+    @property
+    def known_levels(self) -> dict[str, list[str]]:
+        """For each category that it reads, the values whose effect some fold knows."""
+        known: dict[str, set[str]] = {}
+        for design in (design for each in self.pipelines for design in each.designs):
+            for column, levels in design.levels.items():
+                known.setdefault(column, set()).update(levels)
+        return {column: sorted(levels) for column, levels in known.items()}
+
     def score(self, features: Features, people: pd.DataFrame, *, explain: bool = True) -> Scores:
         """``features`` hold the model's own maps. A person's score does not depend on the others."""
         readings, means = [], torch.zeros(*self.control_mean.shape, len(people))
         for pipeline in self.pipelines:
             own = pipeline.patch_means(features, people)
-            readings.append(pipeline.read(pipeline.inputs(features, people, own), explain=explain))
+            readings.append(pipeline.read(features, people, own, explain=explain))
             means += own / len(self.pipelines)
 
         def mean(part: str, factor: float = 1) -> Any:
             values = [getattr(reading, part) for reading in readings]
             return None if values[0] is None else factor * np.mean(values, axis=0)
 
-        reading = Reading(
-            mean("logits", self.slope) + self.intercept, mean("attributions", self.slope), mean("attention")
-        )
+        by_fold = self.slope * np.array([each.logits for each in readings]) + self.intercept
+        parts = mean("attributions", self.slope), mean("attention"), mean("from_columns", self.slope)
+        reading, link = Reading(by_fold.mean(0), *parts), self.protocol.kind.link
         deviations = (means.permute(2, 0, 1) - self.control_mean) * self.control_scale
-        return Scores(expit(reading.logits), reading, deviations.numpy())
+        interval = None if self.margins is None else reading.logits[:, None] + self.margins
+        return Scores(link(reading.logits), reading, deviations.numpy(), link(by_fold), interval)
 
     def adapted(self, features: Features, controls: pd.DataFrame) -> "Ensemble":
         """A copy whose harmonisation also knows the sites of these controls."""
@@ -103,10 +132,3 @@ def family_distances(deviations: np.ndarray, feature_set: FeatureSet) -> dict[st
         family: np.sqrt(np.square(deviations[..., FeatureSet((family,)).positions_in(feature_set)]).mean((1, 2)))
         for family in feature_set.families
     }
-
-
-def _calibrate(logits: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    spread = max(float(logits.std()), 1e-6)
-    (slope,), intercept = logistic_fit(logits[:, None] / spread, labels, penalty=0.1)
-    # Scores that run the wrong way do so by chance: such a model knows the share of cases and nothing else.
-    return (slope / spread, intercept) if slope > 0 else (0.0, float(np.log(labels.mean() / (1 - labels.mean()))))

@@ -191,11 +191,7 @@ def leave_out(setup: Setup, column: str, methods: Sequence[ModelSpec]) -> Findin
     """Test each value of a column on models that saw none of its people, not even as controls for the age model."""
     experiment, values = Experiment.of(setup), values_to_leave_out(setup, column)
     labels, everyone = experiment.people["label"].to_numpy(float), np.arange(len(experiment.people))
-    splits = [
-        Split.testing(value, rows, everyone, labels, everyone[:0], setup.rules.seed)
-        for value, (rows, note) in values.items()
-        if not note
-    ]
+    splits = [Split.testing(value, rows, everyone, everyone[:0]) for value, (rows, note) in values.items() if not note]
     experiment = replace(experiment, splits=splits)
     experiment.run(methods, f"Leaving out each {column}")
     predictions, tested, tables = experiment.predictions(methods), experiment.tested, []

@@ -1,14 +1,13 @@
 """Cross-validation as resumable jobs: one pass over the features for the folds, and a job for each fit."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
 
 from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.question import Question, as_question
@@ -18,12 +17,14 @@ from mssmplus_app.io.store import StoredFeatures
 from mssmplus_app.messages import Exit, InputError, progress
 from mssmplus_app.models import costs
 from mssmplus_app.models.chain import Chain, ModelSpec
-from mssmplus_app.models.devices import choose_device
-from mssmplus_app.models.evaluation import Evaluation, evaluate, group_means, prediction_table
+from mssmplus_app.models.devices import describe_device, expects_gpu, on_device, require_device
+from mssmplus_app.models.evaluation import Evaluation, group_means, prediction_table
 from mssmplus_app.models.folds import FitRules, FoldSums, Split, cross_validation, gather_folds
+from mssmplus_app.models.learning import fit_chain
 from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import DEFAULT_COUNTS, Patches
-from mssmplus_app.models.recipes import MODELS, Config
+from mssmplus_app.models.recipes import MODELS, Config, reads_scans
+from mssmplus_app.models.training import has_fast_bfloat16
 from mssmplus_app.options import DEFAULT_MODELS, ModelOptions, QuestionOptions, split_options
 from mssmplus_app.stats.streaming import spans
 from mssmplus_app.work.jobs import Job, fingerprint, is_finished
@@ -79,20 +80,31 @@ class FitResult:
     """One fit's results on its test people. ``maps`` are (2, n_patches): the weighted means of controls and cases."""
 
     logits: np.ndarray
-    maps: dict[str, np.ndarray]
-    history: list[dict[str, float]]
-    learned: dict[str, Any]
+    maps: dict[str, np.ndarray] = field(default_factory=dict)
+    history: list[dict[str, float]] = field(default_factory=list)
+    network_weight: float | None = None  # the share of the network's output that is added to the linear path
+    failed: bool = False  # the network is clearly worse than the linear model
+    with_baseline: np.ndarray | None = None  # the logits of MODEL+baseline
+    device: dict[str, str] | None = None
 
 
 def fit(fold_folder: Path, method: ModelSpec, features: StoredFeatures, device: str, folder: Path) -> None:
     use_given_threads()
     fold, people, patches = load_fold(fold_folder)
-    place = choose_device(device if method.is_network else "cpu")
-    pipeline, inputs, history = Chain.fit(method, fold, features, people, patches, place)
-    reading, means = pipeline.read(inputs), group_means(people.iloc[fold.split.test], fold.protocol)
-    learned = {"pls": pipeline.pls, "design": pipeline.design, "state": pipeline.classifier.cpu().state_dict()}
-    summaries = {name: means @ values for name, values in reading.explanations.items()}
-    save_result(FitResult(reading.logits, summaries, history, learned), folder / "outcome.pt")
+    with on_device(device if method.is_network else "cpu") as place:
+        fitted = fit_chain(method, fold, features, people, patches, place)
+    bfloat16 = method.is_network and has_fast_bfloat16(place, method.recipe.tokens_read(len(patches)))
+    chain, reading, tested = fitted.chain, fitted.tested, people.iloc[fold.split.test]
+    assert reading
+    maps = {name: group_means(tested, fold.protocol) @ values for name, values in reading.explanations.items()}
+    combined = reading.through(fitted.baseline, tested).logits if fitted.baseline else None
+    training = fitted.history, fitted.network_weight, fitted.failed
+    save_result(
+        FitResult(reading.logits, maps, *training, combined, describe_device(place, bfloat16)), folder / "outcome.pt"
+    )
+    state = chain.classifier and chain.classifier.cpu().state_dict()
+    learned = vars(chain) | {"normalizer": None, "patches": None, "classifier": state}  # the fold has those two
+    save_result((learned, fitted.baseline), folder / "chain.pt")
 
 
 def load_outcome(folder: Path) -> FitResult:
@@ -117,6 +129,7 @@ class Setup:
         if unknown := [name for name in setup.options.models or () if name not in MODELS]:
             raise InputError(f"--models {unknown[0]}: the models are {', '.join(MODELS)}.", Exit.USAGE)
         setup.question.require(setup.options.folds)
+        require_device(setup.workspace)
         return setup
 
     def read(self, feature_set: FeatureSet | None = None) -> "Setup":
@@ -135,7 +148,7 @@ class Setup:
     @property
     def named_models(self) -> list[str]:
         """Those that ``models`` names and that read features."""
-        return [model for model in self.options.models or () if model != "covariates"]
+        return [model for model in self.options.models or () if reads_scans(model)]
 
     def methods(self, sets: Iterable[FeatureSet] | None = None, models: Sequence[str] = ()) -> list[ModelSpec]:
         """Each model on each feature set; by default, those of the options."""
@@ -172,9 +185,10 @@ class Setup:
         maps, sites = len(union(each.feature_set for each in methods).maps), people[batch].nunique() if batch else 0
         size = costs.Size(len(people), template.n_cortex, maps, patches, sites)
         at_once = costs.folds_at_once(size, folds, self.workspace.resources)
+        fitted = [each for each in methods if each == each.alone]
         return {
             "Preparing a fold": [costs.of_folds(size, at_once).repeated(folds / at_once)],
-            "The largest fit": [costs.of_fit(method, size) for method in methods for _ in range(folds)],
+            "The largest fit": [costs.of_fit(method, size) for method in fitted for _ in range(folds)],
         }
 
 
@@ -183,7 +197,7 @@ _patches = lru_cache(maxsize=2)(Patches.make)
 
 def recipes_of(methods: Iterable[ModelSpec]) -> dict[str, Any]:
     """For ``analysis.json``."""
-    return {each.model: asdict(each.recipe) for each in methods if each.is_network}
+    return {each.model: asdict(each.recipe) for each in methods if each.is_network and each == each.alone}
 
 
 @dataclass(frozen=True)
@@ -204,9 +218,8 @@ class Experiment:
         rows = question.rows(*TRAINING_ROLES) if rows is None else rows
         people = question.people.iloc[rows].reset_index(drop=True)
         analysed, reference = (np.flatnonzero(people["role"] == role) for role in ("analysis", "age_reference"))
-        splits = cross_validation(
-            analysed, people["label"].to_numpy(), reference, setup.options.folds, setup.rules.seed
-        )
+        rules, labels = setup.rules, people["label"].to_numpy()
+        splits = cross_validation(analysed, labels, reference, setup.options.folds, rules.seed, rules.sites(people))
         return cls(setup, people, question.features().of_people(rows), splits, setup.rules, setup.patches)
 
     def gather(self) -> None:
@@ -222,14 +235,19 @@ class Experiment:
     def run(self, methods: Iterable[ModelSpec], title: str) -> None:
         """Do the folds and fits that are not done yet."""
         self.gather()
-        each_cost = {method: costs.of_fit(method, self.size) for method in methods}
-        methods = sorted(each_cost, key=lambda method: -each_cost[method].seconds)
-        jobs = {self._fit_job(method, split): each_cost[method] for split in self.splits for method in methods}
-        if pending := {job: cost for job, cost in jobs.items() if not job.is_done()}:
-            workspace, memory_gb = self.setup.workspace, max(cost.memory_gb for cost in pending.values())
-            on_gpu = choose_device(workspace.device).type == "cuda" and any(each.is_network for each in methods)
-            alone = on_gpu or sum(cost.seconds for cost in pending.values()) < WORTH_WORKERS_S
-            workspace.run_all(list(pending), title, memory_gb=memory_gb, reserved_gb=PARENT_GB, workers=int(alone))
+        each_cost = {method.alone: costs.of_fit(method.alone, self.size) for method in methods}
+        by_cost = sorted(each_cost, key=lambda method: -each_cost[method].seconds)
+        # A GPU takes one network at a time, and the other fits need not queue for it.
+        on_gpu = [each for each in by_cost if each.is_network and expects_gpu(self.setup.workspace.device)]
+        for group, alone in (([each for each in by_cost if each not in on_gpu], False), (on_gpu, True)):
+            jobs = {self._fit_job(method, split): each_cost[method] for split in self.splits for method in group}
+            self._run_jobs({job: cost for job, cost in jobs.items() if not job.is_done()}, title, alone=alone)
+
+    def _run_jobs(self, jobs: Mapping[Job, Cost], title: str, *, alone: bool) -> None:
+        if jobs:
+            memory_gb = max(cost.memory_gb for cost in jobs.values())
+            workers = int(alone or sum(cost.seconds for cost in jobs.values()) < WORTH_WORKERS_S)
+            self.setup.workspace.run_all(list(jobs), title, memory_gb=memory_gb, reserved_gb=PARENT_GB, workers=workers)
 
     @cached_property
     def size(self) -> costs.Size:
@@ -247,36 +265,53 @@ class Experiment:
         return load_fold(self._fold_folders[split.name])[0]
 
     def outcome(self, method: ModelSpec, split: Split) -> FitResult:
-        return load_outcome(self._fit_job(method, split).folder)
+        result = load_outcome(self._fit_job(method.alone, split).folder)
+        if method == method.alone:
+            return result
+        assert result.with_baseline is not None
+        return FitResult(result.with_baseline)
 
     def pipeline(self, method: ModelSpec, split: Split) -> Chain:
-        learned = self.outcome(method, split).learned
-        classifier = method.classifier(learned["state"]["centre"].shape, self.patches)
-        classifier.load_state_dict(learned["state"])
+        parts, baseline = load_result(self._fit_job(method.alone, split).folder / "chain.pt")
+        if state := parts["classifier"]:
+            parts["classifier"] = method.classifier(state["centre"].shape, self.patches)
+            parts["classifier"].load_state_dict(state)
         normalizer = load_normalizer(self._fold_folders[split.name])
-        return Chain(method, self.patches, normalizer, learned["pls"], learned["design"], classifier)
+        chain = Chain(**parts | {"method": method.alone, "patches": self.patches, "normalizer": normalizer})
+        return chain if method == method.alone else chain.plus(baseline)
 
     def logits(self, method: ModelSpec) -> np.ndarray:
         return np.concatenate([self.outcome(method, split).logits for split in self.splits])
 
     def predictions(self, methods: Iterable[ModelSpec]) -> pd.DataFrame:
-        tables = [prediction_table(method, self.tested, expit(self.logits(method))) for method in methods]
+        link, outcome = self.protocol.kind.link, self.protocol.outcome
+        tables = [prediction_table(method, self.tested, link(self.logits(method)), outcome) for method in methods]
         return pd.concat(tables, ignore_index=True)
 
     def evaluate(self, predictions: pd.DataFrame) -> Evaluation:
-        return evaluate(predictions, self.tested, self.protocol)
+        return Evaluation(predictions, self.tested, self.protocol)
 
     @cached_property
     def _fold_folders(self) -> dict[str, Path]:
         """By the split's name. Each is named by its fingerprint."""
-        columns = ["checksum", "label", "age", "sex", *self.protocol.covariates, self.protocol.batch or "label"]
+        rules = self.protocol
+        columns = [
+            "checksum",
+            "label",
+            "weight",
+            "age",
+            "sex",
+            *rules.covariates,
+            *rules.baseline,
+            rules.batch or "age",
+        ]
         geometry = self.patches.labels, self.patches.members, self.patches.regions
         table = self.people[list(dict.fromkeys(columns))].to_json()
         shared = fingerprint(table, self.features.feature_set, self.protocol, geometry)
         return {split.name: self.setup.workspace.folder / "folds" / fingerprint(shared, split) for split in self.splits}
 
     def _fit_job(self, method: ModelSpec, split: Split) -> Job:
-        if method.model == "covariates":  # the same for every feature set
+        if not method.reads_scans:  # the same for every feature set
             method = replace(method, feature_set=self.features.feature_set)
         fold, workspace = self._fold_folders[split.name], self.setup.workspace
         digest = fingerprint(fold.name, method)

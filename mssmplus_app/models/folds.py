@@ -11,15 +11,17 @@ import torch
 
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.normalizer import Normalizer
+from mssmplus_app.models.outcomes import OUTCOMES, Outcome
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.stats.design import Design, Overlap, age_design, effective_size, least_squares_projector
+from mssmplus_app.stats.design import Design, HeldEqual, age_design, least_squares_projector
 from mssmplus_app.stats.harmonization import ComBat
-from mssmplus_app.stats.pls import label_contrast
 from mssmplus_app.stats.residuals import as_rows, row_sums
 from mssmplus_app.stats.streaming import Features, blocks, reads
 from mssmplus_app.stats.tensors import inverse_spread, own_threads
 
-VALIDATION_PARTS = 10
+STRATA = 5  # of a number
+INNER_PARTS = 5
+PUBLISHED_VALIDATION_PARTS = 10
 
 
 @dataclass(frozen=True)
@@ -28,35 +30,61 @@ class Split:
 
     name: str
     train: np.ndarray
-    validation: np.ndarray
     test: np.ndarray
     reference: np.ndarray
 
     @classmethod
-    def testing(
-        cls, name: str, test: np.ndarray, rows: np.ndarray, labels: np.ndarray, reference: np.ndarray, seed: int
-    ) -> "Split":
-        """Divide the rest of ``rows``, without a look at the labels of ``test``."""
-        rest = np.setdiff1d(rows, test)
-        validates = stratified_parts(labels[rest], VALIDATION_PARTS, seed, restart=True) == 0
-        return cls(name, rest[~validates], rest[validates], test, reference)
+    def testing(cls, name: str, test: np.ndarray, rows: np.ndarray, reference: np.ndarray) -> "Split":
+        """The rest of ``rows`` train."""
+        return cls(name, np.setdiff1d(rows, test), test, reference)
 
 
-def cross_validation(rows: np.ndarray, labels: np.ndarray, reference: np.ndarray, folds: int, seed: int) -> list[Split]:
+def cross_validation(
+    rows: np.ndarray, labels: np.ndarray, reference: np.ndarray, folds: int, seed: int, sites: np.ndarray | None = None
+) -> list[Split]:
+    """Folds that are alike in their labels and, where ``sites`` gives everyone's code, in their sites."""
     fold_of = stratified_parts(labels[rows], folds, seed)
-    return [Split.testing(str(fold + 1), rows[fold_of == fold], rows, labels, reference, seed) for fold in range(folds)]
+    if sites is not None:
+        fold_of = _parts_by_site(_strata(labels[rows]), sites[rows], folds, seed)
+    return [Split.testing(str(fold + 1), rows[fold_of == fold], rows, reference) for fold in range(folds)]
 
 
 def stratified_parts(labels: np.ndarray, count: int, seed: int, *, restart: bool = False) -> np.ndarray:
-    """Deal each group's people in random order to parts 0, 1, ...; with ``restart`` each group begins at part 0."""
-    order = np.lexsort((np.random.default_rng([seed, count]).random(len(labels)), labels))
-    turn = np.arange(len(labels)) - (np.searchsorted(labels[order], labels[order]) if restart else 0)
+    """Deal each stratum's people in random order to parts 0, 1, ...; with ``restart`` each begins at part 0."""
+    strata = _strata(labels)
+    order = np.lexsort((np.random.default_rng([seed, count]).random(len(labels)), strata))
+    turn = np.arange(len(labels)) - (np.searchsorted(strata[order], strata[order]) if restart else 0)
     return (turn % count)[np.argsort(order)]
+
+
+def _strata(labels: np.ndarray) -> np.ndarray:
+    """Each class, or each fifth of the values of a number."""
+    values, ranks = np.unique(labels, return_inverse=True)
+    return ranks * min(STRATA, len(values)) // max(len(values), 1)
+
+
+def _parts_by_site(strata: np.ndarray, sites: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """A site too small to share out stays whole, so that its people can be compared with each other when tested."""
+    rng, sizes = np.random.default_rng([seed, count]), np.bincount(sites)
+    parts, places = np.full(len(sites), -1), np.bincount(strata)
+    # Each part has its places for each stratum, so the parts end as alike as they would be without sites.
+    free = np.zeros((count, len(places)), int)
+    np.add.at(free, (np.arange(len(strata)) % count, np.sort(strata)), 1)
+    for site in sorted(rng.permutation(np.flatnonzero(sizes < 2 * count)), key=lambda site: -sizes[site]):
+        left = free - np.bincount(strata[sites == site], minlength=len(places))
+        if (fits := left.min(1) >= 0).any():
+            part = np.where(fits, (free**2 - left**2).sum(1), -1).argmax()
+            parts[sites == site], free[part] = part, left[part]
+    for stratum, room in enumerate(free.T):
+        rows = np.flatnonzero((parts < 0) & (strata == stratum))
+        turns = np.concatenate([(np.arange(n) + rng.random()) / max(n, 1) for n in room])  # evenly spaced in each part
+        parts[rows[np.lexsort((rng.random(len(rows)), sites[rows]))]] = np.repeat(range(count), room)[turns.argsort()]
+    return parts
 
 
 @dataclass(frozen=True)
 class FitRules:
-    """How a table of people, with its ``label`` column, is used."""
+    """How a table of people, with its ``label`` and perhaps a ``weight`` column, is used."""
 
     covariates: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
@@ -67,20 +95,43 @@ class FitRules:
     baseline: tuple[str, ...] = ()  # what a clinic already knows, beside the covariates
     outcome: Literal["classes", "number"] = "classes"
 
-    def design(self, people: pd.DataFrame, columns: tuple[str, ...] | None = None) -> Design:
+    @property
+    def kind(self) -> Outcome:
+        return OUTCOMES[self.outcome]
+
+    def design(self, people: pd.DataFrame, columns: tuple[str, ...] | None = None, *, one_hot: bool = False) -> Design:
         columns = self.covariates if columns is None else columns
-        return Design.fit(people, columns, self.categories, max(self.age_degree, 1))
+        categories = (*self.categories, self.batch or "")
+        return Design.fit(people, columns, categories, max(self.age_degree, 1), one_hot=one_hot)
+
+    def held_equal(self, people: pd.DataFrame) -> Design:
+        """What no model of the scans may learn from. Age and the batch are among it whenever they are corrected for.
+
+        Those corrections see the labels, so they would otherwise give a left-out person's label away.
+        """
+        corrected = ["age"] * (self.age_degree > 0) + [self.batch] * bool(self.batch)
+        columns = () if self.published else tuple(dict.fromkeys([*self.covariates, *filter(None, corrected)]))
+        return self.design(people, columns, one_hot=True)
+
+    def sites(self, people: pd.DataFrame) -> np.ndarray | None:
+        """Everyone's level, as a code, of the category with the most levels among those that are held equal."""
+        levels = self.held_equal(people).levels
+        if not levels:
+            return None
+        column = max(levels, key=lambda name: len(levels[name]))
+        return pd.factorize(people[column], use_na_sentinel=False)[0]
 
 
 @dataclass(frozen=True)
 class FoldSums:
-    """Only their own means and weights depend on validation or test people, unless the protocol is published."""
+    """Only their own means depend on the test people, unless the protocol is published."""
 
     split: Split
     protocol: FitRules
     normalizer: Normalizer
-    weighted: bool
-    weights: np.ndarray  # (n_people,): of the training and validation people in the loss
+    train: np.ndarray  # those of the split, less the published protocol's validation people
+    validation: np.ndarray  # whom a network may set aside to watch its training
+    weights: np.ndarray  # (n_people,): in the loss, with mean 1 among the training people
     parts: np.ndarray  # (n_people,): which column of ``covariances`` scores each person
     covariances: torch.Tensor  # (n_vertices, n_maps, 1 + parts): with the label; column k is without inner part k
     patch_means: torch.Tensor  # (n_patches, n_maps, n_people), of the standardised maps
@@ -93,10 +144,6 @@ class FoldSums:
         """The ``patch_means`` of some maps and people."""
         means = self.patch_means[..., rows]
         return means if feature_set == self.feature_set else means[:, feature_set.positions_in(self.feature_set)]
-
-
-INNER_PARTS = 5
-LEAST_OVERLAP = 0.5  # with a smaller effective share of the people, weighted training does harm
 
 
 def gather_folds(
@@ -130,10 +177,12 @@ class _Sums:
         patches: Patches,
     ) -> None:
         (n_vertices, n_maps, n_people), labels = features.shape, people["label"].to_numpy(float)
-        weights, weighted = _loss_weights(people, split, protocol)
-        fitted = np.sort(np.r_[split.train, split.validation, split.test]) if protocol.published else split.train
-        parts, contrasts = _inner_parts(labels, fitted, weights, protocol)
-        reference = split.reference if len(split.reference) else fitted[labels[fitted] == 0]
+        weights = np.asarray(people.get("weight", np.ones(n_people)), float)
+        weights = weights / weights[split.train].mean()
+        train, validation, parts = _inner_parts(labels, split, protocol)
+        fitted = np.union1d(split.train, split.test) if protocol.published else train
+        contrasts = _contrasts(people, fitted, weights, parts, protocol)
+        reference = split.reference if len(split.reference) else fitted[protocol.kind.typical(labels[fitted])]
         age = age_design(people.iloc[reference], protocol.age_degree)
         basis, share = age.matrix(people, intercept=True), np.isin(np.arange(n_people), fitted) / len(fitted)
         projector = least_squares_projector(basis, reference)
@@ -145,11 +194,13 @@ class _Sums:
             sums, self._around = [projector, contrasts - projector @ (basis.T @ contrasts)], (0, as_rows(basis))
         self._weights, self._share, self._patches = as_rows(np.hstack(sums)), share.astype(np.float32), patches
         self._means = torch.zeros(len(patches) + 1, n_maps, n_people)
-        combat = _fit_combat(features, people, split, protocol)
+        combat = _fit_combat(features, people, np.union1d(train, split.reference), protocol)
         coefficients, covariances = (torch.empty(n_vertices, n_maps, each.shape[1]) for each in (basis, contrasts))
         normalizer = Normalizer(feature_set, combat, age, coefficients, torch.empty(n_vertices, n_maps))
         self._standardizer = normalizer.applied_to(people)
-        self.fold = FoldSums(split, protocol, normalizer, weighted, weights, parts, covariances, self._means[:-1])
+        self.fold = FoldSums(
+            split, protocol, normalizer, train, validation, weights, parts, covariances, self._means[:-1]
+        )
 
     def add(self, first_vertex: int, read: np.ndarray) -> None:
         normalizer, covariances = self.fold.normalizer, self.fold.covariances
@@ -163,35 +214,35 @@ class _Sums:
             self._standardizer.add(self._means, span, values, *self._patches.shares(span))
 
 
-def _loss_weights(people: pd.DataFrame, split: Split, protocol: FitRules) -> tuple[np.ndarray, bool]:
-    """Overlap weights from the training people's model of the covariates, where the groups overlap enough."""
-    weights, training = np.ones(len(people)), people.iloc[split.train]
-    if protocol.published or not protocol.covariates:
-        return weights, False
-    overlap = Overlap.fit(training, protocol.design(training))
-    if effective_size(overlap.weights(training), training["label"].to_numpy()) < LEAST_OVERLAP * len(training):
-        return weights, False
-    for rows in (split.train, split.validation):
-        weights[rows] = overlap.weights(people.iloc[rows])
-    return weights, True
+def _inner_parts(labels: np.ndarray, split: Split, protocol: FitRules) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The training and the validation rows, and each training person's part, from 1."""
+    rows, parts = split.train, np.zeros(len(labels), int)
+    if protocol.published:
+        validates = stratified_parts(labels[rows], PUBLISHED_VALIDATION_PARTS, protocol.seed, restart=True) == 0
+        return rows[~validates], rows[validates], parts
+    parts[rows] = 1 + stratified_parts(labels[rows], INNER_PARTS, protocol.seed)
+    return rows, np.flatnonzero(parts == 1), parts
 
 
-def _inner_parts(
-    labels: np.ndarray, fitted: np.ndarray, weights: np.ndarray, protocol: FitRules
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each training person's part, from 1, and the label contrasts of all of them and without each part."""
-    parts, count = np.zeros(len(labels), int), 0 if protocol.published else INNER_PARTS
-    if count:
-        parts[fitted] = 1 + stratified_parts(labels[fitted], count, protocol.seed)
-    inside = weights * np.isin(np.arange(len(labels)), fitted)
-    variants = [inside, *(inside * (parts != part) for part in range(1, count + 1))]
-    return parts, np.column_stack([label_contrast(labels, each) for each in variants])
+def _contrasts(
+    people: pd.DataFrame, fitted: np.ndarray, weights: np.ndarray, parts: np.ndarray, protocol: FitRules
+) -> np.ndarray:
+    """(n_people, 1 + parts): the label's contrast among the ``fitted`` rows, and among them without each part."""
+    labels, design = people["label"].to_numpy(float), protocol.held_equal(people.iloc[fitted])
+    variants = [fitted, *(fitted[parts[fitted] != part] for part in range(1, parts.max() + 1))]
+    contrasts = np.zeros((len(people), len(variants)))
+    for column, rows in enumerate(variants):
+        contrasts[rows, column] = HeldEqual.of(people.iloc[rows], design, weights[rows]).contrast(labels[rows])
+    return contrasts
 
 
-def _fit_combat(features: Features, people: pd.DataFrame, split: Split, protocol: FitRules) -> ComBat | None:
+def _fit_combat(features: Features, people: pd.DataFrame, rows: np.ndarray, protocol: FitRules) -> ComBat | None:
     if not protocol.batch:
         return None
-    rows = np.union1d(split.train, split.reference)
+    labels = people["label"].to_numpy(float)
     # Only biology is kept: a covariate such as vendor would protect the very differences between sites.
-    biology = tuple(name for name in ("age", "sex") if name in people and name != protocol.batch)
-    return ComBat.fit(features, people, rows, protocol.batch, protocol.design(people.iloc[rows], biology))
+    biology = [name for name in ("age", "sex") if name in people and name != protocol.batch]
+    if "age" in biology and np.array_equal(people["age"].to_numpy(float, na_value=np.nan)[rows], labels[rows]):
+        biology.remove("age")  # it is the outcome, which must not be read of a person who is scored
+    centred = people.assign(label=labels - labels[rows][protocol.kind.typical(labels[rows])].mean())
+    return ComBat.fit(features, centred, rows, protocol.batch, protocol.design(people.iloc[rows], tuple(biology)))

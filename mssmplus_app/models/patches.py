@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -37,11 +38,16 @@ class Patches:
             labels.append(np.where(own_labels > 0, own_labels - 1 + index * count, -1))
             members += [position[side.hemi][vertices] for vertices in own_members]
             names += [f"{side.hemi} {_main_region(side, vertices)}" for vertices in own_members]
-        padded = np.full((len(members), max(map(len, members))), -1)
-        for row, vertices in zip(padded, members, strict=True):
-            row[: len(vertices)] = vertices
         region_names, regions = np.unique(names, return_inverse=True)
-        return cls(template, template.to_cortex(labels), padded, regions, region_names.tolist(), facts)
+        return cls(template, template.to_cortex(labels), _padded(members), regions, region_names.tolist(), facts)
+
+    @classmethod
+    def of_labels(cls, labels: np.ndarray, regions: np.ndarray | None = None) -> "Patches":
+        """From each vertex's patch, without a template. By default every patch is a region of its own."""
+        members = [np.flatnonzero(labels == patch) for patch in range(labels.max() + 1)]
+        regions = np.arange(len(members)) if regions is None else regions
+        names = [f"- {region}" for region in range(regions.max() + 1)]
+        return cls(cast(Template, None), labels, _padded(members), regions, names)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -49,6 +55,13 @@ class Patches:
     @cached_property
     def sizes(self) -> np.ndarray:
         return np.bincount(self.labels[self.labels >= 0], minlength=len(self))
+
+    def region_means(self, *, bilateral: bool = False) -> torch.Tensor:
+        """(n_regions, n_patches): the weights of each region's mean, or of its mean over both hemispheres."""
+        names = [name.split(" ", 1)[-1] if bilateral else name for name in self.region_names]
+        groups = np.unique(np.array(names)[self.regions], return_inverse=True)[1]
+        inside = torch.nn.functional.one_hot(torch.tensor(groups)).T.float()
+        return inside / inside.sum(1, keepdim=True)
 
     def shares(self, span: slice) -> tuple[np.ndarray, np.ndarray]:
         """Each vertex's patch and its share in that patch's mean. Those outside get a patch after the last."""
@@ -79,6 +92,13 @@ class Patches:
     def explained(self, maps: Mapping[str, np.ndarray]) -> pd.DataFrame:
         """``table`` with each patch's attribution and attention, where ``maps`` has them."""
         return self.table().assign(**{name: maps.get(name, np.nan) for name in ("attribution", "attention")})
+
+
+def _padded(members: list[np.ndarray]) -> np.ndarray:
+    padded = np.full((len(members), max(map(len, members))), -1)
+    for row, vertices in zip(padded, members, strict=True):
+        row[: len(vertices)] = vertices
+    return padded
 
 
 def _divide(side: Hemisphere, method: str, count: int) -> tuple[np.ndarray, list[np.ndarray], dict[str, float]]:

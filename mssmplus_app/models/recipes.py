@@ -13,28 +13,31 @@ from mssmplus_app.messages import Exit, InputError
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are SV-ViT's; ``docs/models.md`` gives what each departure from the paper gains."""
+    """The defaults are SV-ViT's; ``docs/models.md`` explains each departure from the paper."""
 
     share_weights: bool = True  # one set of PLS weights for each supervertex, not for each vertex
     pool_weights: bool = True  # pull them towards those of the places where the groups differ most
-    balance_families: bool = True  # each family enters PLS with the same total variance
+    balance_families: bool = True  # each family enters PLS and the linear path with the same total variance
+    channels: Literal["families", "pls"] = "families"  # a token holds each family's mean beside the PLS score, or not
+    limit: float = 5.0  # in standard deviations: an input further from the rest of its scan is a fault; 0 for no limit
 
     tokens: Literal["means", "vertices"] = "means"
+    context: Literal["regions", "all"] = "regions"  # tokens attend to the regions' means, or to every token
     linear_path: bool = True  # a ridge model of the inputs, to which the network adds
     attention_prior: bool = True  # attention starts from where the training groups differ
     gain: bool = False  # a learned factor for each token
     position_scale: float = 0.02
-    width: int = 48
+    width: int = 24
     depth: int = 2
     heads: int = 3
-    mlp: int = 192
-    dropout: float = 0.1
+    mlp: int = 48
+    dropout: float = 0.0
 
-    learning_rate: float = 1e-3
+    learning_rate: float = 1e-2
     weight_decay: float = 0.01
-    batch_size: int = 16
-    tokens_per_step: int = 512  # a training step reads so many, drawn at random; 0 for all
-    epochs: int = 30
+    batch_size: int = 32
+    tokens_per_step: int = 32  # a training step reads so many, drawn at random; 0 for all
+    epochs: int = 20
     patience: int = 10
     min_validation: int = 50  # with fewer validation people their loss is noise, and the last epoch is kept
 
@@ -43,11 +46,27 @@ class Recipe:
         return min(self.tokens_per_step or n_patches, n_patches)
 
 
+# A network that reads PLS scores alone, and in which every token attends to all the others.
+PLAIN = Recipe(
+    channels="pls",
+    context="all",
+    width=48,
+    mlp=192,
+    dropout=0.1,
+    learning_rate=1e-3,
+    batch_size=16,
+    tokens_per_step=512,
+    epochs=30,
+)
+
+
+def with_published_pls(recipe: Recipe) -> Recipe:
+    return replace(recipe, share_weights=False, pool_weights=False, balance_families=False, limit=0.0)
+
+
 # The paper's network and training, with no additions.
-PUBLISHED = Recipe(
-    share_weights=False,
-    pool_weights=False,
-    balance_families=False,
+PUBLISHED = replace(
+    with_published_pls(PLAIN),
     tokens="vertices",
     linear_path=False,
     attention_prior=False,
@@ -65,14 +84,14 @@ PUBLISHED = Recipe(
 
 @dataclass(frozen=True)
 class Model:
-    """A baseline or, with a ``network``, what ``models/networks/MODULE.py`` builds as ``NAME(patches, recipe)``."""
+    """A linear model or, with a ``network``, what ``models/networks/MODULE.py`` builds as ``NAME(patches, recipe)``."""
 
     title: str
     network: str | None = None  # MODULE:NAME
     recipe: Recipe = field(default_factory=Recipe)
-    published: Recipe | None = None  # where the paper gives one
+    published: Recipe | None = None  # by default its own recipe, with the paper's PLS
+    reads: Literal["scans", "covariates", "baseline"] = "scans"  # the baseline includes the covariates
     is_transformer: bool = False  # so depth, heads and mlp apply
-    step_s: float = 1.0  # of 16 scans on fsaverage and one core, with their share of testing; for what --dry-run tells
 
     @property
     def reads_supervertices(self) -> bool:
@@ -80,28 +99,45 @@ class Model:
 
 
 # The rivals read every vertex and have no linear path. SiT keeps the gain, without which few people teach it little.
-RIVAL = Recipe(tokens="vertices", linear_path=False, attention_prior=False, tokens_per_step=0, min_validation=1)
+RIVAL = replace(PLAIN, tokens="vertices", linear_path=False, attention_prior=False, tokens_per_step=0, min_validation=1)
 SIT = replace(RIVAL, gain=True, mlp=48, learning_rate=3e-3, weight_decay=2.0, epochs=20)
 CONVOLUTIONAL = replace(RIVAL, width=16, dropout=0.5)
 
 MODELS = {
-    "sv-vit": Model("SV-ViT", "transformers:SVViT", published=PUBLISHED, is_transformer=True, step_s=0.12),
-    "sv-vit-regional": Model("Regional SV-ViT", "transformers:RegionalSVViT", is_transformer=True, step_s=0.035),
-    "sit": Model("SiT", "rivals:SiT", SIT, is_transformer=True, step_s=0.15),
-    "spiralnet": Model("SpiralNet++", "rivals:spiralnet", replace(CONVOLUTIONAL, learning_rate=5e-4), step_s=1.7),
-    "splinecnn": Model("SplineCNN", "rivals:splinecnn", CONVOLUTIONAL, step_s=1.4),
-    "hgnn": Model("HGNN+", "rivals:hgnn", replace(CONVOLUTIONAL, learning_rate=3e-3), step_s=0.3),
+    "sv-vit": Model("SV-ViT", "transformers:SVViT", published=PUBLISHED, is_transformer=True),
+    "sv-vit-regional": Model(
+        "Regional SV-ViT", "transformers:RegionalSVViT", published=with_published_pls(PLAIN), is_transformer=True
+    ),
+    "sit": Model("SiT", "rivals:SiT", SIT, is_transformer=True),
+    "spiralnet": Model("SpiralNet++", "rivals:spiralnet", replace(CONVOLUTIONAL, learning_rate=5e-4)),
+    "splinecnn": Model("SplineCNN", "rivals:splinecnn", CONVOLUTIONAL),
+    "hgnn": Model("HGNN+", "rivals:hgnn", replace(CONVOLUTIONAL, learning_rate=3e-3)),
     "linear": Model("Linear model"),
-    "covariates": Model("Covariates alone"),
+    "covariates": Model("Covariates alone", reads="covariates"),
+    "baseline": Model("Baseline", reads="baseline"),
 }
 NETWORKS = {name: model for name, model in MODELS.items() if model.network}
+WITH_BASELINE = "+baseline"  # after the name of a model that reads scans
+
+
+def model_title(name: str) -> str:
+    return MODELS[name.removesuffix(WITH_BASELINE)].title + " with the baseline" * name.endswith(WITH_BASELINE)
+
+
+def reads_scans(name: str) -> bool:
+    return MODELS[name.removesuffix(WITH_BASELINE)].reads == "scans"
 
 
 NETWORK_KEYS = {"recipe": "default", **{each.name: each.default for each in fields(Recipe)}}
-SECTIONS: dict[str, dict[str, Any]] = {"maps": {"balance_families": False}} | dict.fromkeys(
+SECTIONS: dict[str, dict[str, Any]] = {"maps": {"balance_families": True}} | dict.fromkeys(
     ("networks", *NETWORKS), NETWORK_KEYS
 )
-CHOICES = {"recipe": ("default", "published"), "tokens": ("means", "vertices")}
+CHOICES = {
+    "recipe": ("default", "published"),
+    "channels": ("families", "pls"),
+    "tokens": ("means", "vertices"),
+    "context": ("regions", "all"),
+}
 LIMITS = {"width": 1024, "depth": 48, "heads": 64, "mlp": 8192, "batch_size": 4096, "dropout": 0.95}
 
 
@@ -110,37 +146,31 @@ class Config:
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)
     published: bool = False
 
+    def __post_init__(self) -> None:
+        for section, values in self.sections.items():
+            _check_section(section, values)
+        for name, model in NETWORKS.items():
+            if model.is_transformer and (recipe := self.recipe(name)).width % recipe.heads:
+                raise ValueError(f"the width of {name}, {recipe.width}, is no multiple of its {recipe.heads} heads")
+
     @classmethod
     def read(cls, path: Path | None, *, published: bool = False) -> "Config":
         try:
-            config = cls(tomllib.loads(path.read_text("utf-8-sig")) if path else {}, published)
-            for section, values in config.sections.items():
-                _check_section(section, values)
-            for model in NETWORKS:
-                if config.recipe(model).width % config.recipe(model).heads and NETWORKS[model].is_transformer:
-                    raise ValueError(f"the width of {model} is no multiple of its heads")
-        except ValueError as error:
+            return cls(tomllib.loads(path.read_text("utf-8-sig")) if path else {}, published)
+        except (ValueError, RecursionError) as error:
             raise InputError(
                 f"{path}: {error}. Correct the file; docs/models.md lists the keys.", Exit.USAGE
             ) from error
-        return config
 
-    @property
-    def balanced_maps(self) -> bool:
-        return self.sections.get("maps", {}).get("balance_families", False)
-
-    def recipe(self, model: str) -> Recipe:
-        if model not in NETWORKS:
-            return Recipe()
-        default = NETWORKS[model].recipe
-        changes = self.sections.get("networks", {}) | self.sections.get(model, {})
+    def recipe(self, name: str) -> Recipe:
+        name = name.removesuffix(WITH_BASELINE)
+        model, recipe = MODELS[name], MODELS[name].recipe
+        changes = self.sections.get("networks", {}) | self.sections.get(name, {}) if model.network else {}
         if changes.pop("recipe", "published" if self.published else "default") == "published":
-            # The paper gives a size and a schedule for SV-ViT alone; the others take only its PLS.
-            plain = replace(default, share_weights=False, pool_weights=False, balance_families=False)
-            default = NETWORKS[model].published or plain
-        if not NETWORKS[model].reads_supervertices:
-            changes |= {"tokens": default.tokens, "tokens_per_step": 0}  # the rivals always read every vertex
-        return replace(default, **changes)
+            recipe = model.published or with_published_pls(recipe)
+        if model.network and not model.reads_supervertices:  # the rivals always read every vertex
+            changes |= {"tokens": "vertices", "tokens_per_step": 0, "context": "all"}
+        return replace(recipe, **changes)
 
 
 def _check_section(section: str, values: Any) -> None:

@@ -1,12 +1,14 @@
-"""Ridge classification whose penalty and probabilities both come from leave-one-out predictions."""
+"""Ridge regression with covariates held equal, calibrated on its own leave-one-out predictions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from mssmplus_app.stats.design import logistic_fit
+from mssmplus_app.models.outcomes import CLASSES, Outcome
+from mssmplus_app.stats.design import HeldEqual
 from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import as_float32, product
 
@@ -16,43 +18,75 @@ COLUMNS_AT_ONCE = 2**14
 
 @dataclass(frozen=True)
 class Ridge:
-    """``inputs @ coefficients + intercept`` is a logit; ``left_out`` is each training person's, fitted without them."""
+    """A person's score is ``inputs @ coefficients + intercept``, once the covariates' effects are out of the inputs.
 
-    coefficients: torch.Tensor
+    ``left_out`` is each training person's score from the same fit without them, the covariates' effects included.
+    """
+
+    coefficients: Tensor
     intercept: float
+    projector: np.ndarray  # (n_covariates, n_people): from the training people's values to those effects
     left_out: np.ndarray
     penalty: float
 
 
-def fit_ridge(inputs: torch.Tensor, labels: np.ndarray, weights: np.ndarray) -> Ridge:
-    """``inputs`` (n_people, n_columns). One eigendecomposition serves every penalty and every left-out person."""
-    share, root = weights / weights.sum(), np.sqrt(weights)
-    centre, mean_label = as_float32(share) @ inputs, share @ labels
+def fit_ridge(
+    inputs: Tensor,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    outcome: Outcome = CLASSES,
+    *,
+    held: HeldEqual | None = None,
+    by_evidence: bool = True,
+) -> Ridge:
+    """``inputs`` are (n_people, n_columns), and ``held`` has the same ``weights``.
 
-    def scaled(columns: slice) -> torch.Tensor:
-        return (inputs[:, columns] - centre[columns]).mul_(as_float32(root)[:, None])
+    The penalty has the highest marginal likelihood or, without ``by_evidence``, the least leave-one-out error.
+    """
+    held, mean = held or HeldEqual.nothing(weights), np.average(labels, weights=weights)
+    coefficients, errors, penalty = _solve(inputs, labels - mean, held, by_evidence)
+    # Each person's label less what the others' covariates, and then also their inputs, make of it.
+    unexplained = held.residuals(labels) / (1 - held.leverage).clip(1e-6)
+    scores, contrast = unexplained - errors, held.contrast(labels)
+    # Where cases are common, a plain fit of the covariates takes disease out of the inputs too. That part is put back,
+    # but only as far as left-out people confirm it: in-sample it would bring the covariates back in.
+    gap = max(contrast @ scores, 0) / max(contrast @ unexplained, 1e-12)
+    confirmed = gap / max(float(as_float32(contrast) @ (inputs @ coefficients)), 1e-12)
+    projector = held.projector[1:] - confirmed * np.outer(held.projector[1:] @ labels, contrast)
+    # The others' mean label falls when a case is left out, which would read as a signal.
+    others = mean - weights * (labels - mean) / (weights.sum() - weights)
+    scores += gap * (labels - unexplained - others)
+    slope, intercept = outcome.calibrate(scores, labels, weights, penalty=0.3, least=0.01)
+    share = weights / weights.sum()
+    centre = as_float32(share - share @ held.basis[:, 1:] @ projector) @ inputs
+    coefficients *= slope
+    return Ridge(coefficients, intercept - float(centre @ coefficients), projector, scores * slope + intercept, penalty)
 
-    column_spans = list(spans(inputs.shape[1], COLUMNS_AT_ONCE))
-    spectrum, vectors = _principal_axes(map(scaled, column_spans), *inputs.shape)
+
+def _solve(inputs: Tensor, labels: np.ndarray, held: HeldEqual, by_evidence: bool) -> tuple[Tensor, np.ndarray, float]:
+    """The coefficients, leave-one-out errors and penalty. One eigendecomposition serves every penalty and person."""
+    root, factors = np.sqrt(held.weights), held.root_factors
+
+    def removed(values: np.ndarray) -> np.ndarray:
+        return values - held.axes @ (factors @ values)
+
+    def removed_inputs(columns: slice) -> Tensor:
+        scaled = inputs[:, columns] * as_float32(root)[:, None]
+        return scaled.addmm_(as_float32(held.axes), as_float32(factors) @ scaled, alpha=-1)
+
+    spectrum, vectors = _principal_axes(map(removed_inputs, spans(inputs.shape[1], COLUMNS_AT_ONCE)), *inputs.shape)
     penalties = PENALTIES * max(spectrum.sum() / len(labels), 1e-12)
-    target, shrinkage = root * (labels - mean_label), spectrum[:, None] / (spectrum[:, None] + penalties)
+    target, shrinkage = removed(root * labels), spectrum[:, None] / (spectrum[:, None] + penalties)
     misfit = target[:, None] - vectors @ (shrinkage * (vectors.T @ target)[:, None])
-    left_out_misfit = misfit / (1 - share[:, None] - vectors**2 @ shrinkage)
-    best = int((left_out_misfit**2).sum(0).argmin())
-    dual = as_float32(misfit[:, best] / penalties[best])
-    coefficients = torch.cat([dual @ scaled(span) for span in column_spans])
-    # The others' mean label is taken out: it falls when a case is left out, which would read as a signal.
-    scores = labels - left_out_misfit[:, best] / root - (mean_label - share * labels) / (1 - share)
-    spread = max(scores.std(), 1e-12)
-    (slope,), intercept = logistic_fit(scores[:, None] / spread, labels, weights, penalty=0.3)
-    if slope <= 0:  # no signal; a model turned upside down would only fit chance
-        slope, intercept = 0.01, float(np.log(mean_label / (1 - mean_label)))
-    coefficients *= slope / spread
-    left_out = scores * slope / spread + intercept
-    return Ridge(coefficients, intercept - float(centre @ coefficients), left_out, float(penalties[best]))
+    errors = removed(misfit) / (1 - held.leverage[:, None] - removed(vectors) ** 2 @ shrinkage).clip(1e-6)
+    free = len(labels) - (held.explained > 1 - 1e-6).sum()
+    surprise = free * np.log((target @ misfit).clip(1e-30)) - np.log1p(-shrinkage).sum(0)
+    best = int((surprise if by_evidence else (errors**2).sum(0)).argmin())
+    dual = root * removed(misfit[:, best]) / penalties[best]
+    return as_float32(dual) @ inputs, errors[:, best] / root, float(penalties[best])
 
 
-def _principal_axes(parts: Iterable[torch.Tensor], n_rows: int, n_columns: int) -> tuple[np.ndarray, np.ndarray]:
+def _principal_axes(parts: Iterable[Tensor], n_rows: int, n_columns: int) -> tuple[np.ndarray, np.ndarray]:
     """Eigenvalues and eigenvectors of X X', for X in blocks of columns, through the smaller of X X' and X'X."""
     if n_columns >= n_rows:
         gram = torch.zeros(n_rows, n_rows)

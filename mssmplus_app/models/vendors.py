@@ -149,7 +149,7 @@ def _compare_means(experiment: Experiment, vendors: list[str], alpha: float) -> 
         method, values = ModelSpec("sv-vit", feature_set, PLAIN_PLS), []
         for split in experiment.splits:
             fold, people = experiment.fold(split), experiment.people
-            own, preparation = fold.means_of(feature_set, split.test), Preparation.of(method, fold, people, patches)
+            own, preparation = fold.means_of(feature_set, split.test), Preparation.of(method, fold, patches)
             scores = preparation.inputs(experiment.features, people.iloc[split.test], own)
             values.append(np.average(scores[..., 0].numpy(), axis=1, weights=patches.sizes))
         table = tested[["participant_id", "session_id", "vendor", "label"]].assign(mean_score=np.concatenate(values))

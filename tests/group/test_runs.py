@@ -52,7 +52,7 @@ def test_a_second_analysis_reads_no_gifti_and_repeats_no_fit(lab, monkeypatch):
     first = lab.results(*QUICK).metrics()
     monkeypatch.setattr("mssmplus_app.io.feature_files.read_maps", None)
     assert len(lab.results(*QUICK, "--max-age", 85, name="younger").metrics()) == 1
-    monkeypatch.setattr("mssmplus_app.models.chain.Chain.fit", None)
+    monkeypatch.setattr("mssmplus_app.models.fitting.fit_chain", None)
     assert lab.results(*QUICK, name="again").metrics().equals(first)
 
 

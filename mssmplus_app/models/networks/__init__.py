@@ -1,4 +1,4 @@
-"""The networks of ``models/catalogue.py``. Each maps PLS scores (batch, n, 1) to logits (batch,).
+"""The networks that ``models/recipes.py`` names. Each maps its inputs (batch, n, channels) to logits (batch,).
 
 n is the number of supervertices where the recipe's ``tokens`` are ``means``, and of cortex vertices otherwise.
 """
@@ -11,5 +11,7 @@ from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.recipes import NETWORKS, Recipe
 
 
-def build_network(name: str, patches: Patches, recipe: Recipe) -> nn.Module:
-    return resolve_name(f"{__name__}.{NETWORKS[name].network}")(patches, recipe)
+def build_network(name: str, patches: Patches, recipe: Recipe, channels: int = 1) -> nn.Module:
+    """Only the networks that read supervertices take several channels."""
+    build = resolve_name(f"{__name__}.{NETWORKS[name].network}")
+    return build(patches, recipe, channels) if channels > 1 else build(patches, recipe)

@@ -56,62 +56,92 @@ class Encoder(nn.Module):
         self.blocks = nn.Sequential(*(Block(recipe) for _ in range(recipe.depth - 1)))
         self.last, self.head = Block(recipe), nn.Sequential(nn.LayerNorm(recipe.width), nn.Linear(recipe.width, 1))
 
-    def forward(self, tokens: Tensor, prior: Tensor) -> Tensor:
-        """``prior`` (n,) is added to the class token's attention scores in the last block."""
-        return self.head(self.last(*self._last_question(tokens, prior)))[:, 0, 0]
+    def forward(self, tokens: Tensor, prior: Tensor, context: Tensor | None = None) -> Tensor:
+        """``prior`` (n,) is added to the class token's attention scores in the last block.
 
-    def attention(self, tokens: Tensor, prior: Tensor) -> Tensor:
+        Before that block the tokens attend to ``context``, or to each other if there is none.
+        """
+        return self.head(self.last(*self._last_question(tokens, prior, context)))[:, 0, 0]
+
+    def attention(self, tokens: Tensor, prior: Tensor, context: Tensor | None = None) -> Tensor:
         """(batch, n): where the class token looks in the last block."""
-        return self.last.attention(*self._last_question(tokens, prior))[:, 0, 1:]
+        return self.last.attention(*self._last_question(tokens, prior, context))[:, 0, 1:]
 
-    def _last_question(self, tokens: Tensor, prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _last_question(self, tokens: Tensor, prior: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Only the class token is read afterwards, so in the last block only it needs a query."""
-        tokens = self.blocks(torch.cat([self.class_token.expand(len(tokens), -1, -1), tokens], dim=1))
+        tokens = torch.cat([self.class_token.expand(len(tokens), -1, -1), tokens], dim=1)
+        for block in self.blocks:
+            tokens = block(tokens, context)
         return tokens[:, :1], tokens, nn.functional.pad(prior, (1, 0))[None]
 
 
 class SVViT(nn.Module):
-    """From scores (batch, n_patches or n_cortex, 1), as ``recipe.tokens`` says, to logits."""
+    """From scores (batch, n_patches, channels) or (batch, n_cortex, 1), as ``recipe.tokens`` says, to logits."""
 
-    def __init__(self, patches: Patches, recipe: Recipe) -> None:
+    def __init__(self, patches: Patches, recipe: Recipe, channels: int = 1) -> None:
         super().__init__()
         by_vertex = recipe.tokens == "vertices"
         self.members = nn.Buffer(torch.tensor(patches.members), persistent=False) if by_vertex else None
-        self.embed = nn.Linear(patches.members.shape[1] if by_vertex else 1, recipe.width)
+        self.embed = nn.Linear(patches.members.shape[1] if by_vertex else channels, recipe.width)
         self.gain = nn.Parameter(torch.zeros(len(patches), recipe.width)) if recipe.gain else None
         self.position = nn.Parameter(recipe.position_scale * torch.randn(len(patches), recipe.width))
         self.encoder, self.prior = Encoder(recipe), nn.Buffer(torch.zeros(len(patches)))
         self.tokens_per_step = recipe.tokens_read(len(patches))
+        self.regions = Regions(patches, recipe) if recipe.context == "regions" else None
 
     def forward(self, scores: Tensor) -> Tensor:
-        drawn = self.draw()
-        return self.encoder(self.tokens(scores)[:, drawn], self.prior[drawn])
+        drawn, scores = self.draw(), self.by_patch(scores)
+        return self.encoder(self.tokens(scores, drawn), self.prior[drawn], self.summaries(scores))
 
     def attention(self, scores: Tensor) -> Tensor:
         """(batch, n_patches)"""
-        return self.encoder.attention(self.tokens(scores), self.prior)
+        scores = self.by_patch(scores)
+        return self.encoder.attention(self.tokens(scores), self.prior, self.summaries(scores))
 
     def draw(self) -> Tensor | slice:
         """The tokens of this step. Attention is a weighted mean, which a sample estimates at a fraction of the cost."""
         if not self.training or self.tokens_per_step == len(self.prior):
             return slice(None)
-        return torch.randperm(len(self.prior))[: self.tokens_per_step]
+        return torch.randperm(len(self.prior))[: self.tokens_per_step].to(self.prior.device)
 
-    def tokens(self, scores: Tensor) -> Tensor:
-        if self.members is not None:
-            scores = nn.functional.pad(scores[..., 0], (0, 1))[:, self.members]  # the padding, -1, reads the added 0
-        embedded = self.embed(scores)
-        return (embedded if self.gain is None else embedded * (1 + GAIN_RATE * self.gain)) + self.position
+    def by_patch(self, scores: Tensor) -> Tensor:
+        if self.members is None:
+            return scores
+        return nn.functional.pad(scores[..., 0], (0, 1))[:, self.members]  # the padding, -1, reads the added 0
+
+    def tokens(self, scores: Tensor, drawn: Tensor | slice = slice(None)) -> Tensor:
+        embedded, position = self.embed(scores[:, drawn]), self.position[drawn]
+        if self.regions is not None:
+            position = position + self.regions.position[self.regions.of_patch[drawn]]
+        return (embedded if self.gain is None else embedded * (1 + GAIN_RATE * self.gain[drawn])) + position
+
+    def summaries(self, scores: Tensor) -> Tensor | None:
+        """A token for each region, from all of its supervertices, whichever of them were drawn."""
+        return None if self.regions is None else self.embed(self.regions.mean @ scores) + self.regions.position
+
+
+class Regions(nn.Module):
+    """Which region each supervertex is in, and the position embedding that a region's supervertices share.
+
+    Each hemisphere starts with a large embedding of its own, so that the two sides can be compared from the first step.
+    """
+
+    def __init__(self, patches: Patches, recipe: Recipe) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(patches.region_means(), persistent=False)
+        self.of_patch = nn.Buffer(self.mean.argmax(0), persistent=False)
+        is_right = (self.mean.argmax(1) >= len(patches) // 2).long()
+        own = recipe.position_scale * torch.randn(len(self.mean), recipe.width)
+        self.position = nn.Parameter(own + torch.randn(2, recipe.width)[is_right])
 
 
 class RegionalSVViT(SVViT):
     """Each region's summary attends to its own supervertices; the encoder then sees the summaries alone."""
 
-    def __init__(self, patches: Patches, recipe: Recipe) -> None:
-        super().__init__(patches, recipe)
-        inside = nn.functional.one_hot(torch.tensor(patches.regions)).T.float()  # (n_regions, n_patches)
-        self.mean = nn.Buffer(inside / inside.sum(1, keepdim=True), persistent=False)
-        self.mask = nn.Buffer(inside.log(), persistent=False)
+    def __init__(self, patches: Patches, recipe: Recipe, channels: int = 1) -> None:
+        super().__init__(patches, recipe, channels)
+        self.mean = nn.Buffer(patches.region_means(), persistent=False)
+        self.mask = nn.Buffer((self.mean > 0).log(), persistent=False)
         self.summarize = Block(recipe)
 
     def forward(self, scores: Tensor) -> Tensor:
@@ -123,12 +153,16 @@ class RegionalSVViT(SVViT):
         return (on_regions[:, None] @ self.summarize.attention(*question))[:, 0]
 
     def _regional_question(self, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        tokens, drawn = self.tokens(scores), self.draw()
-        return self.mean @ tokens, tokens[:, drawn], (self.mask + self.prior)[:, drawn]
+        drawn, scores = self.draw(), self.by_patch(scores)
+        mask = (self.mask + self.prior)[:, drawn]
+        if (summaries := self.summaries(scores)) is not None:
+            return summaries, self.tokens(scores, drawn), mask
+        tokens = self.tokens(scores)
+        return self.mean @ tokens, tokens[:, drawn], mask
 
     def draw(self) -> Tensor | slice:
         """With one of every region, which would otherwise have nothing to attend to."""
         if isinstance(drawn := super().draw(), slice):
             return drawn
         one_each = (self.mean * (1 + torch.rand_like(self.prior))).argmax(1)
-        return torch.cat([drawn.to(one_each.device), one_each]).unique()
+        return torch.cat([drawn, one_each]).unique()
