@@ -18,7 +18,7 @@ FAMILY_OF = {name: family for family in FAMILIES.values() for name in family.map
 COLUMN_TITLES = {
     "field_strength": "field strength",
     "software": "reconstruction software",
-    "hippocampus": "hippocampal volume",
+    "hippocampus": "relative hippocampal volume",
 }
 
 
@@ -158,7 +158,8 @@ def numbers(values: pd.Series, style: str = ".3f") -> pd.Series:
 def estimate(row: pd.Series, name: str, style: str = ".3f") -> str:
     """A score with the interval that the ``_low`` and ``_high`` columns give."""
     value, low, high = (number(row[name + end], style) for end in ("", "_low", "_high"))
-    return value if value == NOTHING else f"{value} ({low} to {high})"
+    is_itself = style.startswith("+") and row[name + "_low"] == row[name + "_high"] == 0
+    return NOTHING if value == NOTHING or is_itself else f"{value} ({low} to {high})"
 
 
 def estimates(table: pd.DataFrame, name: str, style: str = ".3f") -> pd.Series:

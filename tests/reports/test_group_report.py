@@ -109,7 +109,7 @@ def test_numbers_equal_the_tables(full):
     areas = full.table("Significant clusters")["Area, mm²"].str.replace(",", "").astype(float)
     np.testing.assert_allclose(areas, full.read("maps/clusters")["area_mm2"], atol=0.51)
     assert f"{full.read('sweep/metrics')['delta_auroc'][0]:+.3f}" in full.table("Ranking")["Δ AUROC from thickness"][0]
-    assert set(full.table("The people analysed")["Column"]) >= {"Age", "Site", "Field strength", "Hippocampal volume"}
+    assert set(full.table("The people analysed")["Column"]) >= {"Age", "Site", "Field strength"}
 
 
 def test_thinner_cortex_is_red(full):
@@ -138,7 +138,7 @@ def test_scans_are_said_to_add_only_by_the_combined_model(full, template, tmp_pa
 
         return changed(full, tmp_path / str(adds), template, {"classification/differences": change}).findings
 
-    assert "The scans add to a baseline of hippocampal volume" in only_combined(True)
+    assert "The scans add to a baseline of relative hippocampal volume" in only_combined(True)
     assert "The scans did not clearly add to" in only_combined(False)
 
 

@@ -75,7 +75,7 @@ def test_a_question_is_reported_in_its_own_words(root, run_group, options, title
 @pytest.mark.parametrize("question", [(), ("--outcome", "MMSE")], ids=["groups", "number"])
 def test_a_saved_model_draws_each_persons_trajectory(root, run_group, question):
     name = f"model{len(question)}"
-    trained = run_group(root, name, *question, *LINEAR, "--analyses", "classify", "--where", "site=site1,site2")
+    trained = run_group(root, name, *question, *LINEAR, "--analyses", "classify", "--where", "site=site01,site02")
     run = run_group(root, f"{name}scores", "--model", trained.folder / "models/thickness_linear")
     assert len(run.table("Each person's result")) == len(run.read("classification/predictions")) > 300
     assert "of 110 people" in run.findings

@@ -68,7 +68,11 @@ def ablation(results: Results) -> Blocks:
     added, removed = (table[table["kind"] == kind] for kind in ("add", "remove"))
     method = prose(method_title(removed["baseline_features"].iloc[0], removed["model"].iloc[0]))
     missed = removed.loc[(removed[f"delta_{scoring.main}_high"] < 0) & removed["warning"].isna(), "change"]
-    text = f"{method} did clearly worse {series(missed)}" if len(missed) else f"{method} clearly needed no single part"
+    text = (
+        f"{method} did clearly worse {series(missed)}"
+        if len(missed)
+        else f"no single part of {method} was clearly missed"
+    )
     yield Finding(f"In the ablation, {text}.", doubtful=missed.empty, first=_stands_alone(results))
     for row in table.dropna(subset="warning").itertuples():
         yield Finding(f"Do not rely on the step “{row.change}”. {row.warning}", doubtful=True)
@@ -126,7 +130,7 @@ def _left_out(results: Results, table: pd.DataFrame, what: str, file: str, *, fi
 
 def vendors(results: Results) -> Blocks:
     yield from _matched_subsets(results)
-    yield Text("The results below use everyone who was analysed, and not only the subsets.", lead="Whole cohort.")
+    yield Text("The results below use all of a vendor's people, and not only the subsets.", lead="Whole cohort.")
     table = results.table(file := "vendors/left_out_metrics.tsv").rename(columns={"vendor": "value"})
     yield from _left_out(results, table.assign(note=None), "vendor", file, first=_stands_alone(results))
     yield from _mean_scores(results)
@@ -137,8 +141,9 @@ def _matched_subsets(results: Results) -> Blocks:
     facts, (case, control) = results.facts["vendors"], results.question.groups
     subset = f"{facts['subset_cases']:,} {case} and {facts['subset_controls']:,} {control}"
     yield Text(
-        f"To compare the vendors fairly, {subset} were drawn from each. So few people show less than the whole cohort "
-        "does: compare the vendors with each other here, and not with the main results.",
+        f"The vendors with enough cases and controls are {series(facts['vendors'])}. To compare them fairly, {subset} "
+        "were drawn from each. So few people show less than the whole cohort does: compare the vendors with each other "
+        "here, and not with the main results.",
         lead="Matched subsets.",
     )
     shares = results.table("vendors/shares.tsv").sort_values("vendor", kind="stable")

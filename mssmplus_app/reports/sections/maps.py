@@ -71,6 +71,12 @@ def _findings(results: Results, summary: pd.DataFrame, clusters: pd.DataFrame) -
             f"{results.question.direction(changes) if changes else 'the direction varies from place to place'}.",
             first=True,
         )
+    if (effective := results.facts["maps"]["effective_people"]) < (people := results.facts["maps"]["people"]) * 0.7:
+        yield Finding(
+            f"The covariates go with the outcome, so the maps of these {people:,} people are only as precise as those "
+            f"of {effective:,.0f} in whom they do not.",
+            doubtful=True,
+        )
 
 
 def _changes(direction: str) -> str:
@@ -243,7 +249,7 @@ def _effect_sizes(results: Results, name: str) -> Blocks:
         caption = (
             "These maps show every vertex, whether or not it is significant"
             + f", with {column_series(covariates)} held equal" * bool(covariates)
-            + f". {colours} {' '.join(family.description for family in families)}"
+            + f". {colours} {' '.join(f'{family.title}: {family.description}' for family in families)}"
             + " A contrast map's title gives its two depths: in the gray matter, as a share of the thickness, and in "
             "the white matter." * any(len(family.maps) > 1 for family in families)
         )

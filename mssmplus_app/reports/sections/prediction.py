@@ -274,7 +274,7 @@ def _subgroups(results: Results, folder: str, main: pd.Series, scoring: Scoring)
     for name, title in SUBGROUP_MEANS.items():
         cells |= {title: numbers(table[name], ".2f")} if name in table else {}
     caption = f"{method_title(main['features'], main['model'])}; the file has every model."
-    caption += " Controls should get a like probability in every subgroup." * (scoring is CLASSES)
+    caption += " Controls should get a similar probability in every subgroup." * (scoring is CLASSES)
     yield Table(f"Results by {column_series(table['variable'].unique())}", caption, cells, [file], labels=2)
 
 
