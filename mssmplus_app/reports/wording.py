@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from mssmplus_app.features import FAMILIES, Family
-from mssmplus_app.models.recipes import MODELS
+from mssmplus_app.models.recipes import model_title, reads_scans
 
 NOTHING = "\N{EN DASH}"
 SIDES = {"L": "left", "R": "right"}
@@ -80,14 +80,6 @@ class Phrases:
         if self.groups:
             return "Cohen's d, {} less {}".format(*self.groups)
         return "SD per stage" if self.record["option"] == "trend" else f"SD per unit of {self.name}"
-
-
-def model_title(name: str) -> str:
-    return MODELS[name].title
-
-
-def reads_scans(name: str) -> bool:
-    return name not in ("covariates", "baseline")
 
 
 def capital(text: str) -> str:

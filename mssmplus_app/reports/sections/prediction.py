@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from mssmplus_app.messages import count
+from mssmplus_app.models.recipes import WITH_BASELINE, reads_scans
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.results import Blocks, Finding, Headline, Results, Table, Text, rows_of
 from mssmplus_app.reports.wording import (
@@ -21,7 +22,6 @@ from mssmplus_app.reports.wording import (
     number,
     numbers,
     prose,
-    reads_scans,
     series,
     set_title,
     with_spread,
@@ -154,7 +154,7 @@ def _verdict(results: Results, row: pd.Series, where: str) -> Finding:
 def _comparisons(results: Results, main: pd.Series, metrics: pd.DataFrame) -> Blocks:
     differences, scoring = results.table("classification/differences.tsv"), scoring_of(metrics)
     delta, own = f"delta_{scoring.main}", metrics[metrics["features"] == main["features"]].set_index("model")
-    both = main["model"] + "+baseline"
+    both = main["model"] + WITH_BASELINE
     added = rows_of(differences, pd.Series({"features": main["features"], "model": both}))
     for _, row in added[added["baseline_model"] == "baseline"].iterrows():
         adds = bool(row[f"{delta}_low"] > 0)
