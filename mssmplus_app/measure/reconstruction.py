@@ -20,6 +20,7 @@ from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.surface import quality
 from mssmplus_app.surface.resampling import resample
 from mssmplus_app.surface.sampling import METHODS, Volume, sample_profiles
+from mssmplus_app.threads import given_threads, in_threads
 
 if TYPE_CHECKING:
     from nilearn.surface import SurfaceImage
@@ -165,14 +166,18 @@ def measure_reconstruction(
     template = space if isinstance(space, Template) else find_template(space, [reconstruction.folder.parent])
     images, notes = _read_images(reconstruction)
     natives = tuple(NativeHemisphere(reconstruction, side.hemi) for side in template)
-    sides = {}
-    for side, native in zip(template, natives, strict=True):
+
+    def measure_side(number: int) -> dict[str, Measure]:
+        native = natives[number]
         profiles = {
             name: sample_profiles(image, native.white, native.thickness, method=sampling)
             for name, image in images.items()
         }
-        sides[side.hemi] = _measure_side(Material(native, profiles, sampling, compute_lgi), side)
-    measures, verdict = _judge({name: {hemi: sides[hemi][name] for hemi in sides} for name in sides["L"]}, natives[0])
+        return _measure_side(Material(native, profiles, sampling, compute_lgi), template.hemispheres[number])
+
+    # The gyrification has threads of its own.
+    left, right = in_threads(measure_side, (0, 1), 1 if compute_lgi else given_threads())
+    measures, verdict = _judge({name: {"L": left[name], "R": right[name]} for name in left}, natives[0])
     verdict["Notes"] += notes
     return ScanMaps(template, verdict, read_volumes(reconstruction.folder), measures, images["orig.mgz"], natives)
 

@@ -22,10 +22,28 @@ WIDTHS_MM = (30, 300)  # a patch must not swallow the surface, nor the grid the 
 
 
 def local_gyrification(pial: Mesh) -> np.ndarray:
-    """One float32 value a vertex of a closed surface in mm: 1 where it is smooth, up to about 5 over the insula.
+    """Compute the local gyrification index of one hemisphere.
 
-    A vertex takes the mean of the patches that hold it, weighted by its nearness to their axes; 0 if there is none.
+    Parameters
+    ----------
+    pial : Mesh
+        A closed surface in one piece, in millimetres.
+
+    Returns
+    -------
+    shape (n_vertices,), float32
+        1 where the surface is smooth, and up to about 5 over the insula. A vertex takes the mean of the patches that
+        hold it, weighted by its nearness to their axes, or 0 if there is no such patch.
+
+    Examples
+    --------
+    >>> sphere = cohort.template.hemispheres[0].sphere
+    >>> index = local_gyrification(Mesh(0.3 * sphere.coordinates, sphere.faces))
+    >>> round(float(np.median(index)), 1)
+    1.0
     """
+    if not isinstance(pial, Mesh):
+        raise TypeError(f"pial must be a Mesh, such as Mesh(coordinates, faces), not {type(pial).__name__}.")
     _check(pial)
     pial = Mesh(pial.coordinates.astype(np.float64), pial.faces)
     outer = outer_surface(pial)

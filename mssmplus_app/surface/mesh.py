@@ -107,7 +107,7 @@ def face_normal(points: np.ndarray, faces: np.ndarray, face: int) -> tuple[float
     return uy * vz - uz * vy, uz * vx - ux * vz, ux * vy - uy * vx
 
 
-@numba.njit(cache=True, boundscheck=True)
+@numba.njit(cache=True, nogil=True)
 def _face_areas(points: np.ndarray, faces: np.ndarray) -> np.ndarray:
     areas = np.empty(len(faces))
     for face in range(len(faces)):

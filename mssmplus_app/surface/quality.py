@@ -49,13 +49,14 @@ INVERTED_CHECKS = CHECKS | {
 
 def image_figures(profiles: Profiles, cortex: np.ndarray, *, inverted: bool = False) -> dict[str, float]:
     """How well an image shows the gray/white boundary of one hemisphere. A figure is NaN if there is no data."""
-    gray, white = profiles.gray[cortex, GRAY], profiles.white[cortex, WHITE]
-    invalid = np.isnan(np.hstack([profiles.gray, profiles.white]))[cortex]
+    gray, white = profiles.gray[:, GRAY][cortex], profiles.white[:, WHITE][cortex]
+    depths = (*profiles.gray.T, *profiles.white.T)
+    n_invalid = sum(np.count_nonzero(np.isnan(samples) & cortex) for samples in depths)
     # Differences at one vertex, so that the bias field, which orig.mgz still has, does not count as noise.
     step = median(white - gray)
     noise = 1.4826 * median(np.abs(white - gray - step))
     return {
-        "InvalidShare": np.count_nonzero(invalid) / invalid.size,
+        "InvalidShare": n_invalid / (len(depths) * len(gray)),
         "MedianContrast": median(gray / white),
         "ContrastToNoise": (-step if inverted else step) / max(noise, 1e-3 * median(white)),
     }

@@ -123,7 +123,7 @@ def nearest(points: np.ndarray, queries: np.ndarray) -> np.ndarray:
     return found
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def _search(points: np.ndarray, queries: np.ndarray, low: float, cell_mm: float, cells: int) -> np.ndarray:
     """Look in the cells that a box around the query touches, and widen it until it holds the best point's distance."""
     starts, order, binned = _sort_into_cells(points, low, cell_mm, cells)
@@ -171,7 +171,7 @@ def _cell(coordinate: float, low: float, cell_mm: float, cells: int) -> int:
     return int(min(max((coordinate - low) * (1 / cell_mm), 0.0), cells - 1.0))
 
 
-@numba.njit(cache=True, error_model="numpy")
+@numba.njit(cache=True, nogil=True, error_model="numpy")
 def _means(values: np.ndarray, sources: np.ndarray, targets: np.ndarray, n_targets: int) -> np.ndarray:
     sums = np.zeros((n_targets, values.shape[1]), np.float32)
     counts = np.zeros_like(sums)

@@ -112,10 +112,8 @@ def sample_profiles(volume: Volume, white: Mesh, thickness_mm: np.ndarray, *, me
     depths_mm[:, len(GRAY_FRACTIONS) :] = np.negative(WHITE_DEPTHS_MM)
     samples = _sample_along_normals(volume, white, depths_mm, method, lowest=0.0)
     gray, deep = np.hsplit(samples, [len(GRAY_FRACTIONS)])
-    deep[deep < DARKEST_WHITE * median(deep[::8, WHITE])] = np.nan
-    typical = median(gray[::8, GRAY] / deep[::8, WHITE])
-    least, most = typical / RATIO_FACTOR * np.fmax(*deep.T), typical * RATIO_FACTOR * np.fmin(*deep.T)
-    gray[(gray < least[:, None]) | (gray > most[:, None])] = np.nan
+    some_gray, some_deep = gray[::8, GRAY], deep[::8, WHITE]
+    _discard_absurd(samples, len(GRAY_FRACTIONS), median(some_deep), median(some_gray / some_deep))
     return Profiles(gray, deep)
 
 
@@ -166,7 +164,19 @@ def median(values: np.ndarray) -> float:
     return float(known[len(known) // 2]) if len(known) else np.nan
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
+def _discard_absurd(samples: np.ndarray, n_gray: int, usual_white: float, usual_ratio: float) -> None:
+    for v in range(len(samples)):
+        for w in range(n_gray, samples.shape[1]):
+            if samples[v, w] < DARKEST_WHITE * usual_white:
+                samples[v, w] = np.nan
+            usual_gray = usual_ratio * samples[v, w]
+            for g in range(n_gray):
+                if samples[v, g] < usual_gray / RATIO_FACTOR or samples[v, g] > usual_gray * RATIO_FACTOR:
+                    samples[v, g] = np.nan
+
+
+@numba.njit(cache=True, nogil=True)
 def _normals(points: np.ndarray, faces: np.ndarray) -> np.ndarray:
     sums = np.zeros_like(points)
     for face in range(len(faces)):
@@ -185,7 +195,7 @@ def _unit(x: float, y: float, z: float) -> tuple[float, float, float]:
     return (x / length, y / length, z / length) if length > 0 else (0.0, 0.0, 0.0)
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def _sample(
     voxels: np.ndarray, starts: np.ndarray, steps: np.ndarray, depths: np.ndarray, nearest: bool, lowest: float
 ) -> np.ndarray:
