@@ -32,7 +32,7 @@ Random = np.random.Generator
 
 @dataclass(frozen=True)
 class Noise:
-    """Real people's maps: ``surface`` holds what is left of them within a site, and ``shifts`` their site's mean."""
+    """Real people's maps: ``surface`` holds what site, age and sex leave of them, and ``shifts`` what those explain."""
 
     surface: Surface
     shifts: np.ndarray
@@ -85,12 +85,16 @@ def _abide_people() -> pd.DataFrame:
 
 
 def _noise(surface: Surface, people: pd.DataFrame, sets: dict, scales: np.ndarray, along: np.ndarray) -> Noise:
-    """In standard deviations within a site, and with the people first, so that a cohort is quick to draw."""
-    sites = pd.get_dummies(people["site"]).to_numpy(np.float32)
-    shifts = surface.features @ (sites / sites.sum(0)) @ sites.T
-    spread = (surface.features - shifts).std(2, keepdims=True)
+    """In standard deviations, and with the people first in memory, so that a cohort is quick to draw.
+
+    The curved part of the change with age is left out. If cases are older, it is a true difference between the groups.
+    """
+    held = pd.get_dummies(people[["age", "sex", "site"]], columns=["sex", "site"]).to_numpy(float)
+    curved = np.column_stack([held, np.vander(stats.rankdata(people["age"]) / len(people), 4)])
+    shifts, smooth = (surface.features @ np.linalg.pinv(each).T @ each.T for each in (held, curved))
+    own = surface.features - smooth
     own, shifts = (
-        np.moveaxis(each / spread, 2, 0).astype(np.float32, "C") for each in (surface.features - shifts, shifts)
+        np.moveaxis(each / own.std(2, keepdims=True), 2, 0).astype(np.float32, "C") for each in (own, shifts)
     )
     surface = replace(surface, features=np.moveaxis(own, 0, 2))
     return Noise(surface, np.moveaxis(shifts, 0, 2), people, sets, scales, along < np.quantile(along, 1 / 3))

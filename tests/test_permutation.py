@@ -1,5 +1,6 @@
 import mne
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import tfce as tfce_package
@@ -279,3 +280,16 @@ def test_tfce_p_comes_from_each_labellings_largest_value(cohort):
 def test_bad_arguments_are_named(cohort, change, message):
     with pytest.raises(ValueError, match=message):
         run(**{"values": cohort[0], "labels": np.arange(40)} | change)
+
+
+def test_t_for_oasis_real_mmse_is_statsmodels(real_data):
+    people, regions = (
+        pd.read_csv(real_data / f"cohorts/oasis1/{name}.tsv", sep="\t") for name in ("participants", "thickness")
+    )
+    table = people.merge(regions, on="scan").dropna(subset=["mmse", *regions.columns])
+    values, covariates = table[regions.columns[1:]].to_numpy().T, np.column_stack([table["age"], table["sex"] == "M"])
+    surface = Surface(values[:, None], sparse.csr_array((62, 62)), np.ones(62))
+    result = PermutationTest(table["mmse"], covariates, permutations=19).run([surface], {"x": [0]})["x"]
+    design = sm.add_constant(np.column_stack([table["mmse"], covariates]))
+
+    assert_allclose(result.t[:, 0], [sm.OLS(own, design).fit().tvalues[1] for own in values], atol=1e-4)

@@ -12,6 +12,8 @@ A *labelling* is one such vector of unit length. How the stand-ins are drawn dec
     The values are permuted, and nothing else. It is valid only if everyone's noise is alike.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -69,12 +71,24 @@ class Labellings:
         centred = values - mean
         if self._roots is not None:
             centred *= self._roots
-        return self.project(centred), mean[..., 0] * values.shape[-1] ** 0.5
+        return _without(centred, self._nuisance), mean[..., 0] * values.shape[-1] ** 0.5
 
-    def project(self, values: torch.Tensor) -> torch.Tensor:
-        """Take the covariates out of values that already carry the weights, in place."""
-        rows = values.view(-1, values.shape[-1])
-        return rows.addmm_(rows @ self._nuisance, self._nuisance.T, alpha=-1).view(values.shape)
+    def equalizer(self, squares: np.ndarray) -> Callable[[torch.Tensor], torch.Tensor]:
+        """A function that scales residuals (n_rows, n_maps, n_people) so that everyone's noise has one size.
+
+        ``squares`` (n_maps, n_people) are the residuals' sums of squares. The covariates are fitted again to the scaled
+        maps. Otherwise the noisiest people's pull on the first fit would come back as a difference from the others.
+        """
+        nuisance = self._nuisance.numpy().astype(np.float64)
+        free = np.maximum(1 - (nuisance**2).sum(1), 0)  # 0 for someone who is fitted exactly, such as a site's only one
+        variances = (squares + 1e-3 * squares.mean(1, keepdims=True) + 1e-30) / (free + 1e-3)
+        gains = (variances.mean(1, keepdims=True) / variances) ** 0.5
+        refits = [(as_float32(own), as_float32(np.linalg.qr(own[:, None] * nuisance)[0])) for own in gains]
+
+        def equalize(residuals: torch.Tensor) -> torch.Tensor:
+            return torch.stack([_without(residuals[:, at] * own, basis) for at, (own, basis) in enumerate(refits)], 1)
+
+        return equalize
 
     def _draw(self, residual: np.ndarray, groups: np.ndarray, count: int, rng: np.random.Generator) -> torch.Tensor:
         """The observed labelling and random ones, ``count`` in all, and rows of zeros up to a multiple of ``LANES``."""
@@ -90,6 +104,12 @@ class Labellings:
             left, _ = self.residualize(rows[some] if self._roots is None else rows[some] / self._roots)
             rows[some] = left * inverse_spread(left.norm(dim=1), rows[some].norm(dim=1))[:, None]
         return rows
+
+
+def _without(values: torch.Tensor, basis: torch.Tensor) -> torch.Tensor:
+    """Take the orthonormal columns of ``basis`` out of the last axis, in place."""
+    rows = values.view(-1, values.shape[-1])
+    return rows.addmm_(rows @ basis, basis.T, alpha=-1).view(values.shape)
 
 
 def _checked(

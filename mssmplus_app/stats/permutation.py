@@ -273,11 +273,10 @@ class _SurfaceTest:
         self.design, self.order = statistics.labellings, np.concatenate([tile.vertices for tile in tiles])
         self.ordinary: dict[int, Moments] = {}  # by a tile's first row
         self.scaled: dict[int, Moments] = {}
-        self.gains: torch.Tensor | None = None
+        self.equalize: Callable[[torch.Tensor], torch.Tensor] | None = None
         if self.design.randomization == "scale":
             squares = np.sum(list(in_threads(lambda tile: statistics.squares(*self._read(tile)), tiles)), axis=0)
-            # The covariates fit some people exactly, such as a site's only one. Their rounding must stay small.
-            self.gains = as_tensor(np.maximum(squares, 1e-4 * squares.mean(1, keepdims=True) + 1e-30) ** -0.5)
+            self.equalize = self.design.equalizer(squares)
 
     def clustered(self, p: float, advance: Callable[[int], object]) -> list[Columns]:
         by_tile = []
@@ -323,9 +322,9 @@ class _SurfaceTest:
                 raise ValueError("features must be finite; set what is missing to 0, and mark it as not usable")
             usable = np.asarray(True if usable is None else usable[tile.vertices], bool)
             self.ordinary[key] = self.statistics.moments(residuals, levels, tile, usable)
-        if self.gains is None:
+        if self.equalize is None:
             return residuals, tile, self.ordinary[key]
-        residuals = self.design.project(residuals.mul_(self.gains))
+        residuals = self.equalize(residuals)
         if key not in self.scaled:
             self.scaled[key] = self.statistics.moments(residuals, 0 * levels, tile, self.ordinary[key].scales > 0)
         return residuals, tile, self.scaled[key]
