@@ -141,6 +141,12 @@ def _constant(features: StoredFeatures, family: str) -> np.ndarray:
     return constant
 
 
+def smoother_of(side: Hemisphere, fwhm_mm: float, usable: np.ndarray | None = None) -> Smoother:
+    """For maps of the hemisphere's cortex."""
+    usable = side.cortex[side.cortex] if usable is None else usable
+    return Smoother(side.cortex_adjacency, usable, smoothing_steps(fwhm_mm, side.areas_mm2.mean()))
+
+
 def smoothed(
     features: StoredFeatures,
     side: Hemisphere,
@@ -151,8 +157,8 @@ def smoothed(
     compressed: bool,
 ) -> Surface:
     """``features`` and ``usable`` are this hemisphere's. Unusable vertices take no part in a mean."""
-    steps, masks = smoothing_steps(fwhm_mm, side.areas_mm2.mean()), {mask.tobytes(): mask for mask in usable.values()}
-    smoothers = {key: Smoother(side.cortex_adjacency, mask, steps) for key, mask in masks.items()}
+    masks = {mask.tobytes(): mask for mask in usable.values()}
+    smoothers = {key: smoother_of(side, fwhm_mm, mask) for key, mask in masks.items()}
 
     def smooth_page(numbered: tuple[int, Page]) -> Page:
         number, page = numbered
