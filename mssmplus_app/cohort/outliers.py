@@ -86,8 +86,11 @@ def list_outliers(quality: "pd.DataFrame") -> "pd.DataFrame":
 
 def _medians(values: np.ndarray) -> np.ndarray:
     """Of each column that has enough values."""
-    columns = (column[np.isfinite(column)] for column in values.T)
-    return np.array([np.median(each) if len(each) >= LEAST_SCANS else np.nan for each in columns])
+    if len(values) < LEAST_SCANS:
+        return np.full(values.shape[1], np.nan)
+    counts = (~np.isnan(values)).sum(axis=0)  # NaN is sorted last; np.nanmedian is slow for many small groups
+    middles = np.take_along_axis(np.sort(values, axis=0), np.array([(counts - 1) // 2, counts // 2]), axis=0)
+    return np.where(counts >= LEAST_SCANS, middles.mean(axis=0), np.nan)
 
 
 def _trifle(name: str, usual: float) -> float:

@@ -91,7 +91,7 @@ def plot_map(
         from matplotlib import pyplot
 
         axes = pyplot.subplots(figsize=(2.4 * len(views) + 0.8, 2.4), layout="constrained")[1]
-    axes.imshow(np.dstack([picture, brain.covered * np.uint8(255)]))
+    axes.imshow(np.dstack([np.asarray(picture), brain.covered * np.uint8(255)]))
     for place, (side, _) in enumerate(views):
         axes.text(place * VIEW_WIDTH, 0, side, color=FAINT, verticalalignment="top")
     axes.set_axis_off()

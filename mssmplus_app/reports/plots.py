@@ -140,7 +140,11 @@ def scatters(panels: Mapping[str, pd.DataFrame], x_label: str, colours: Mapping[
         for position, (group, own) in enumerate(table.assign(x=places).groupby("group")):
             x = own["x"] + dodge * (position - (len(palette) - 1) / 2)
             jitter = np.random.default_rng(0).uniform(-0.1, 0.1, len(x)) * (not is_number)
-            marks = {"color": palette[group], "markeredgewidth": 0, "rasterized": len(table) > MANY_MARKS}
+            marks: dict[str, Any] = {
+                "color": palette[group],
+                "markeredgewidth": 0,
+                "rasterized": len(table) > MANY_MARKS,
+            }
             axes.plot(x + jitter, own["y"], "o", markersize=3.5, alpha=0.45, **marks)
             if not is_number:
                 axes.plot(own["y"].groupby(x).mean(), "D-", color=palette[group], markeredgecolor=INK)
