@@ -33,7 +33,9 @@ def _require_enough_people(roles: Roles, people: pd.DataFrame, folds: int | None
     widths["age"] = max(1, options.age_degree)
     columns = sum(max(0, widths.get(name, 1)) for name in options.covariates or ()) + 2 * bool(options.interaction)
     each, total = 3, max(6, columns + 3)
-    purpose, remedy = f"Maps with {columns} covariate columns need", "use fewer --covariates"
+    widest = max(options.covariates or (), key=lambda name: widths.get(name, 1), default="")
+    purpose = f"Maps with {columns} covariate columns need"
+    remedy = f"leave out {widest} with --covariates {_without(roles, widest)}" if total > 6 else "ask another question"
     if folds and (total <= 20 or len(people) >= total):
         each, total = least_group_size(folds), max(20, 4 * folds)
         purpose = f"{'Classification' if groups else 'Prediction'} with {folds} folds needs"
@@ -48,6 +50,11 @@ def _require_enough_people(roles: Roles, people: pd.DataFrame, folds: int | None
         raise InputError(
             f"Too few {who}: {found}. {purpose} at least {needed}. Add people, or {remedy}.\n{roles.summary()}"
         )
+
+
+def _without(roles: Roles, name: str) -> str:
+    """The other covariates, as the option takes them."""
+    return " ".join(other for other in roles.options.covariates or () if other != name) or "none"
 
 
 def _require_overlap(roles: Roles, people: pd.DataFrame, name: str) -> None:
@@ -66,12 +73,11 @@ def _require_overlap(roles: Roles, people: pd.DataFrame, name: str) -> None:
         return
     is_discrete = name in roles.categories or column.nunique() <= 10
     shown = pd.crosstab(column, outcome) if is_discrete else column.groupby(outcome).agg(["count", "min", "max"])
-    others = " ".join(other for other in covariates if other != name) or "none"
     tells = "the two groups apart" if groups else f"the {roles.outcome.name}"
     raise InputError(
         f"{name} alone tells {tells}, so its effect cannot be told from the disease's:\n"
         f"{shown.to_string(max_rows=20, max_cols=10)}\nAdd people so that the groups overlap in it, or go on "
-        f"{f'with --covariates {others}' if name in covariates else 'without --harmonize'} and accept that the "
+        f"{f'with --covariates {_without(roles, name)}' if name in covariates else 'without --harmonize'} and accept that the "
         "results mix the two."
     )
 

@@ -109,7 +109,9 @@ class _Casting:
         self.holdout = self._condition(options.holdout, "--holdout") if options.holdout else None
         texts += tuple(filter(None, [self.options.harmonize, self.options.leave_out]))
         columns = list(self._spellings.values())
-        self.census = cohort.census(needed, columns, categories=texts, diagnoses=self.outcome.diagnoses, faults=faults)
+        asked = (each.value for each in (*self.where, self.holdout) if each and each.column == "diagnosis")
+        diagnoses = (*self.outcome.diagnoses, *asked)
+        self.census = cohort.census(needed, columns, categories=texts, diagnoses=diagnoses, faults=faults)
         self.categories, self.notes = self.census.categories | set(SCANNER_COLUMNS), list(self.census.notes)
         table = self.census.table.assign(role="excluded", label=np.nan)
         self.table = table[FIRST_COLUMNS + [name for name in table if name not in FIRST_COLUMNS]].copy()
