@@ -61,11 +61,21 @@ def example_study(template, tmp_path_factory):
     return {"bids_dir": bids_dir, "output_dir": output_dir, "cohort": cohort, "model_dir": model_dir}
 
 
+@pytest.fixture(scope="session")
+def example_reconstructions(tmp_path_factory):
+    from mssmplus_app.demo.cli import main
+
+    assert main([str(folder := tmp_path_factory.mktemp("demo")), "--people", "1"]) == 0
+    return folder / "derivatives/freesurfer"
+
+
 @pytest.fixture(autouse=True)
 def _names_for_examples(request):
     if isinstance(request.node, pytest.DoctestItem):
         names = {"mp": mp, "np": np, "tmp": request.getfixturevalue("tmp_path")}
         source = "".join(example.source for example in request.node.dtest.examples)
-        if any(name in source for name in ("cohort", "_dir")):
+        if "subjects_dir" in source:
+            names["subjects_dir"] = request.getfixturevalue("example_reconstructions")
+        if any(name in source for name in ("cohort", "bids_dir", "output_dir", "model_dir")):
             names |= request.getfixturevalue("example_study")
         request.node.dtest.globs.update(names)

@@ -2,8 +2,11 @@ from .cohort.cohort import Cohort as Cohort
 from .cohort.cohort import load_cohort as load_cohort
 from .cohort.question import Question as Question
 from .cohort.question import ask as ask
+from .io.surface_maps import to_surface_image as to_surface_image
 from .maps.effects import Effect as Effect
 from .maps.effects import map_effect as map_effect
+from .measure.reconstruction import ScanMaps as ScanMaps
+from .measure.reconstruction import measure_reconstruction as measure_reconstruction
 from .messages import InputError as InputError
 from .models.cross_validation import CrossValidation as CrossValidation
 from .models.cross_validation import cross_validate as cross_validate

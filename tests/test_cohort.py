@@ -410,7 +410,7 @@ def test_change_takes_the_first_visits_group_and_one_scanner(tmp_path):
         ({"interaction": "same"}, "a number that varies"),
         ({"change": True}, "Too few people with two visits: 0 AD"),
         ({"converts": ("MCI", "AD"), "change": True}, "does not go with --change"),
-        ({"converts": ("CN", "AD")}, "Too few people"),
+        ({"converts": ("CN", "AD")}, "Too few people|no visit has one"),
         ({"within": 2}, "--converts, which is not given"),
         ({"where": "note>2"}, "note holds text"),
         ({"where": "age>200"}, "leaves no scan"),

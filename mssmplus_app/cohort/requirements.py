@@ -73,12 +73,12 @@ def _require_overlap(roles: Roles, people: pd.DataFrame, name: str) -> None:
         return
     is_discrete = name in roles.categories or column.nunique() <= 10
     shown = pd.crosstab(column, outcome) if is_discrete else column.groupby(outcome).agg(["count", "min", "max"])
+    way = f"with --covariates {_without(roles, name)}" if name in covariates else "without --harmonize"
     tells = "the two groups apart" if groups else f"the {roles.outcome.name}"
     raise InputError(
         f"{name} alone tells {tells}, so its effect cannot be told from the disease's:\n"
         f"{shown.to_string(max_rows=20, max_cols=10)}\nAdd people so that the groups overlap in it, or go on "
-        f"{f'with --covariates {_without(roles, name)}' if name in covariates else 'without --harmonize'} and accept that the "
-        "results mix the two."
+        f"{way} and accept that the results mix the two."
     )
 
 
