@@ -65,7 +65,8 @@ def example_study(template, tmp_path_factory):
 def example_reconstructions(tmp_path_factory):
     from mssmplus_app.demo.cli import main
 
-    assert main([str(folder := tmp_path_factory.mktemp("demo")), "--people", "1"]) == 0
+    folder = tmp_path_factory.mktemp("demo")
+    assert main([str(folder), "--people", "1"]) == 0
     return folder / "derivatives/freesurfer"
 
 

@@ -32,7 +32,7 @@ def _quality(question: Question) -> pd.DataFrame:
     measured = question.table[question.table["scan"].isin(question.cohort.files)].reset_index(drop=True)
     figures = [each.record.get("Quality", {}).get("Figures", {}) for each in question.cohort.files_of(measured["scan"])]
     shown = ["participant_id", "session_id", "diagnosis", "vendor", "site", "role", "quality"]
-    return measured[shown].join(pd.DataFrame(figures))
+    return measured.filter([*shown, "mean_gwc", "mean_thickness"]).join(pd.DataFrame(figures))
 
 
 def _flow(table: pd.DataFrame, people: pd.DataFrame) -> pd.DataFrame:
