@@ -1,81 +1,154 @@
-"""Sending jobs to a cluster through a nipype plugin."""
+"""Chains of steps as a nipype graph, which one of its plugins sends to a cluster."""
 
 import logging
+import math
+import pickle
+import re
 import shlex
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
 from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.work.environment import isolate
-from mssmplus_app.work.workspace import Workspace
+from mssmplus_app.work.workspace import KILLED, Chain, Ended, Step, Workspace, attempt
 
 log = logging.getLogger(__name__)
+
+NOT_STARTED = "it did not start. Was it cancelled? If not, check the free space of the work folder."
+SCHEDULER_KEYS = ("sbatch_args", "qsub_args", "bsub_args", "oarsub_args")  # each plugin reads the one that it knows
+# What a step asks of Slurm, unless the user's own options match the pattern.
+SLURM_REQUESTS = {
+    "--cpus-per-task={cpus}": r"--cpus-per-|(^|\s)-c",
+    "--mem={memory_gb}G": r"--mem(=|\s|-per)",
+    "--time={minutes}": r"--time(=|\s)|(^|\s)-t",
+}
 
 
 @dataclass(frozen=True)
 class ClusterWorkspace(Workspace):
+    """Each step is a node. It gets its task in a file, the ticket, and leaves its outcome in a note beside it."""
+
     plugin_file: Path = field(kw_only=True)
     is_local: ClassVar[bool] = False
 
-    def dispatch(self, tickets: Sequence[Path], workers: int, memory_gb: float, advance: Callable[[], Any]) -> None:
-        _run_with_plugin(_workflow(tickets, memory_gb, self), self.plugin_file, advance)
+    def dispatch(self, chains: Sequence[Chain], ended: Ended, reserved_gb: float, workers: int) -> None:
+        isolate()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="dispatch-", dir=self.folder, ignore_cleanup_errors=True) as scratch:
+            plugin = Plugin(self.plugin_file, scratch)
+            waiting = {
+                f"chain{number}": {Path(scratch, f"chain{number}_{n}.pickle"): step for n, step in enumerate(chain)}
+                for number, chain in enumerate(chains)
+            }
+
+            def end(name: str) -> None:
+                outcomes = [(step, _read_note(ticket)) for ticket, step in waiting.pop(name).items()]
+                ended(*next((each for each in outcomes if each[1]), outcomes[-1]))
+
+            def on_status(node: Any, state: str) -> None:
+                name = node.name.partition("_")[0]
+                if state == "end" and name in waiting and node.name == list(waiting[name])[-1].stem:
+                    end(name)
+
+            plugin.run(self._graph(list(waiting.values()), scratch, plugin.step_args), on_status)
+            for name in list(waiting):
+                end(name)
+
+    def _graph(self, chains: Sequence[dict[Path, Step]], scratch: str, step_args: str) -> Any:
+        from nipype import Workflow
+
+        workflow = Workflow("mssmplus", base_dir=scratch)
+        workflow.config["execution"].update(crashdump_dir=scratch, create_report=False)
+        nodes = [[self._node(ticket, step, step_args) for ticket, step in chain.items()] for chain in chains]
+        workflow.add_nodes([chain[0] for chain in nodes if len(chain) == 1])
+        workflow.connect([(first, then, [("out", "after")]) for chain in nodes for first, then in pairwise(chain)])
+        return workflow
+
+    def _node(self, ticket: Path, step: Step, step_args: str) -> Any:
+        from nipype import Function, Node
+
+        ticket.write_bytes(pickle.dumps(step.task))
+        cpus, is_slight = step.threads or self.nprocs or 1, not step.memory_gb
+        node = Node(Function(function=_node_function), ticket.stem, mem_gb=step.memory_gb or 0.1)
+        node.inputs.trait_set(ticket=str(ticket), workspace=self, threads=step.threads, after=None)
+        node.run_without_submitting = is_slight
+        if step.seconds:  # a job that outgrows its request is killed, so the margins are wide
+            needs = {"memory_gb": math.ceil(1.25 * step.memory_gb + 0.3), "minutes": math.ceil(step.seconds / 20) + 10}
+            node.n_procs = cpus
+            node.plugin_args = dict.fromkeys(SCHEDULER_KEYS, step_args.format(cpus=cpus, **needs))
+        return node
 
 
-def _node_function(ticket, workspace):  # type: ignore[no-untyped-def]
-    from pathlib import Path  # nipype ships this function's source text alone
+def _node_function(ticket, workspace, threads, after):  # type: ignore[no-untyped-def]
+    from mssmplus_app.app.plugins import run_ticket  # nipype ships this function's source text alone
 
-    from mssmplus_app.work.workspace import limited_to, run_ticket
-
-    with limited_to(workspace.resources.cpus):
-        run_ticket(Path(ticket))
+    return run_ticket(ticket, threads or workspace.resources.cpus)
 
 
-def _workflow(tickets: Sequence[Path], memory_gb: float, workspace: Workspace) -> Any:
-    isolate()
-    from nipype import Function, Node, Workflow
-
-    for name in ("workflow", "interface", "utils"):
-        logging.getLogger(f"nipype.{name}").setLevel(logging.CRITICAL)
-    scratch = str(tickets[0].parent)
-    workflow = Workflow("mssmplus", base_dir=scratch)
-    workflow.config["execution"].update(crashdump_dir=scratch, create_report=False)
-    nodes = [Node(Function(function=_node_function), each.stem, mem_gb=memory_gb) for each in tickets]
-    for node, ticket in zip(nodes, tickets, strict=True):
-        node.inputs.trait_set(ticket=str(ticket), workspace=workspace)
-    workflow.add_nodes(nodes)
-    return workflow
+def run_ticket(name: str, threads: int) -> str:
+    """Run one step. Raising is how nipype learns to drop the steps that wait for it."""
+    ticket = Path(name)
+    # Written first, the note is right if this process is killed, and has its room if the disk fills.
+    with ticket.with_suffix(".txt").open("wb", buffering=0) as note:
+        note.write(f"{Exit.SOME_FAILED} {KILLED}".encode())
+        failure = attempt(ticket.read_bytes(), threads)
+        note.seek(0)
+        note.truncate(note.write(f"{failure.status if failure else Exit.OK} {failure}".encode(errors="replace")))
+    if failure:
+        raise failure
+    return name
 
 
-def _run_with_plugin(workflow: Any, plugin_file: Path, advance: Callable[[], Any]) -> None:
-    import yaml
-    from nipype.pipeline import plugins
-    from nipype.pipeline.plugins import base
+def _read_note(ticket: Path) -> InputError | None:
+    note = ticket.with_suffix(".txt")
+    text = (note.exists() and note.read_text("utf-8", "replace")) or f"{Exit.SOME_FAILED} {NOT_STARTED}"
+    status, cause = text.split(" ", 1)
+    return InputError(cause, Exit(int(status))) if int(status) else None
 
-    try:
-        content = yaml.safe_load(plugin_file.read_bytes())
-        options = {
-            **(content.get("plugin_args") or {}),
-            "status_callback": lambda _, state: state == "end" and advance(),
-        }
-        plugin = getattr(plugins, f"{content['plugin']}Plugin")(plugin_args=options)
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{plugin_file} does not name a nipype plugin ({error}). It needs a line such as 'plugin: SLURM', and may "
-            "have a 'plugin_args' mapping.",
-            Exit.USAGE,
-        ) from error
-    if isinstance(plugin, base.GraphPluginBase):
-        raise InputError(f"{plugin_file}: Graph plugins do not wait for their jobs. Use the plain one.", Exit.USAGE)
-    if isinstance(plugin, base.SGELikeBatchManagerBase) and shlex.quote(workflow.base_dir) != workflow.base_dir:
-        raise InputError(  # nipype puts the path into shell commands as it is
-            f"nipype cannot submit jobs from {Path(workflow.base_dir).parent}. Name a work folder without spaces or "
-            "special signs with -w.",
-            Exit.USAGE,
-        )
-    plugin._report_crash = lambda *_, **__: None  # it raises TypeError on a job that the scheduler has ended
-    try:
-        workflow.run(plugin=plugin)
-    except RuntimeError as error:  # the jobs' own receipts say which ones failed
-        log.warning("The %s plugin reported: %s", content["plugin"], "".join(str(error).strip().splitlines()[-1:]))
+
+class Plugin:
+    """The nipype plugin that a ``--use-plugin`` file names, checked before anything is submitted."""
+
+    def __init__(self, path: Path, scratch: str) -> None:
+        import yaml
+        from nipype.pipeline import plugins
+
+        for name in ("workflow", "interface", "utils"):
+            logging.getLogger(f"nipype.{name}").setLevel(logging.CRITICAL)
+        try:
+            content = yaml.safe_load(path.read_bytes())
+            self.name, self.options = content["plugin"], dict(content.get("plugin_args") or {})
+            self.kind = getattr(plugins, f"{self.name}Plugin")
+            given = self.options.get("sbatch_args", "")
+            usual = [request for request, taken in SLURM_REQUESTS.items() if not re.search(taken, given)]
+            self.step_args = content.get("step_args", " ".join(usual) * (self.name == "SLURM")) or ""
+            self.step_args.format(cpus=1, memory_gb=1, minutes=1)
+        except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+            raise InputError(
+                f"{path} does not name a nipype plugin ({error}). It needs a line such as 'plugin: SLURM'. It may also "
+                "have a 'plugin_args' mapping, and a 'step_args' text with {cpus}, {memory_gb} and {minutes}.",
+                Exit.USAGE,
+            ) from error
+        if issubclass(self.kind, plugins.base.GraphPluginBase):
+            raise InputError(f"{path}: Graph plugins do not wait for their jobs. Use the plain one.", Exit.USAGE)
+        self.is_batch = issubclass(self.kind, plugins.base.SGELikeBatchManagerBase)
+        if self.is_batch and shlex.quote(scratch) != scratch:  # nipype puts the path into shell commands as it is
+            raise InputError(
+                f"nipype cannot submit jobs from {Path(scratch).parent}. Name a work folder without spaces or "
+                "special signs with -w.",
+                Exit.USAGE,
+            )
+
+    def run(self, workflow: Any, on_status: Any) -> None:
+        if not self.is_batch:  # asking this machine costs nothing, and nipype would wait 2 s after every step
+            workflow.config["execution"]["poll_sleep_duration"] = 0.05
+        plugin = self.kind(plugin_args=self.options | {"status_callback": on_status})
+        plugin._report_crash = lambda *_, **__: None  # it raises TypeError on a job that the scheduler has ended
+        try:
+            workflow.run(plugin=plugin)
+        except RuntimeError as error:  # the steps' own notes say which ones failed
+            log.warning("The %s plugin reported: %s", self.name, "".join(str(error).strip().splitlines()[-1:]))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from xxhash import xxh3_128
 
 from mssmplus_app.io.derivatives import read_record
 from mssmplus_app.io.files import write_json
@@ -18,15 +19,31 @@ RECORD = ".origin.json"
 SAMPLE_BYTES = 2**15
 
 
+def file_digest(path: Path) -> str | None:
+    """Of the whole content; None if that cannot be read. XXH3 keeps up with the disk, which SHA-256 does not."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+    except OSError:
+        return None
+
+
 def content_mark(path: Path) -> str | None:
-    """A digest of the middle of a file, which tells images apart; ``None`` if it has no content."""
+    """A digest of the middle of a file, which tells images apart at a glance; None if it has no content."""
     try:
         with path.open("rb") as file:
             file.seek(max(file.seek(0, os.SEEK_END) - SAMPLE_BYTES, 0) // 2)
             sample = file.read(SAMPLE_BYTES)
     except OSError:
         return None
+    if sample and not sample.strip(sample[:1]):  # the blank background of an uncompressed image
+        return file_digest(path)
     return hashlib.sha256(sample).hexdigest()[:16] if sample else None
+
+
+def image_digests(output_dir: Path, scan: Scan) -> list[str]:
+    """Marks of the T1w images that the scan had when it was measured. Two scans that share one share an image."""
+    return read_record(output_dir / scan.participant_id / RECORD).get(scan.name, {}).get("Images", [])
 
 
 def person_lock(output_dir: Path, scan: Scan) -> FileLock:
@@ -52,6 +69,7 @@ class Origin:
         claims, new = read_record(folder / RECORD), self._entry(scan, reconstruction)
         if old := claims.get(scan.name):
             same = _same_scan(old, new)
+            new["Images"] = new["Images"] or old["Images"]  # images that were dropped to save space
         else:  # a further session, which replaces nothing
             old = next(iter(claims.values()), new)
             same = old["Dataset"] == new["Dataset"] and bool(new["Dataset"] or old["Folder"] == new["Folder"])
@@ -66,9 +84,9 @@ class Origin:
     def claim(self, output_dir: Path, scan: Scan, reconstruction: Reconstruction | None) -> None:
         """``check``, and record that the label is this person's."""
         path = output_dir / scan.participant_id / RECORD
-        with person_lock(output_dir, scan):
-            if (claims := self.check(output_dir, scan, reconstruction)) != read_record(path):
-                write_json(path, claims)
+        if self.check(output_dir, scan, reconstruction) != read_record(path):
+            with person_lock(output_dir, scan):
+                write_json(path, self.check(output_dir, scan, reconstruction))
 
     def _entry(self, scan: Scan, reconstruction: Reconstruction | None) -> dict[str, Any]:
         files = {"Images": scan.images, "Reconstruction": [reconstruction.volume] if reconstruction else []}

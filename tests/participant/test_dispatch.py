@@ -63,8 +63,8 @@ def test_each_failure_has_its_own_cause_and_stops_no_other_job(tmp_path, monkeyp
 
     causes = Workspace(tmp_path / "work", nprocs=2).run(jobs, "Test", memory_gb=0.1)
 
-    assert set(causes) == {"killed", "bad input", "bug"} and causes["killed"] == KILLED
-    assert "is missing" in causes["bad input"] and "TypeError" in causes["bug"]
+    assert set(causes) == {"killed", "bad input", "bug"} and str(causes["killed"]) == KILLED
+    assert "is missing" in str(causes["bad input"]) and "TypeError" in str(causes["bug"])
 
 
 def test_a_plugin_file_chooses_how_jobs_run(tmp_path):

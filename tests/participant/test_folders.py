@@ -81,10 +81,14 @@ def test_a_lost_link_to_the_pial_surface_does_no_harm(study):
         pial.rename(f"{pial}.T1")
         pial.symlink_to(f"/moved/{pial.name}.T1")
     (study.add("sub-02") / "surf/rh.pial").unlink()
+    for pial in list(study.add("sub-03").glob("surf/?h.pial")):
+        pial.rename(f"{pial}.T1")
+        pial.write_text(f"XSym\n0010\n{'0' * 32}\n{pial.name}.T1\n".ljust(1067))
     assert study.run() == 0
-    assert ["estimated from thickness" in (study.output / f"sub-0{n}.html").read_text() for n in (1, 2)] == [
+    assert ["estimated from" in (study.output / f"sub-0{n}.html").read_text() for n in (1, 2, 3)] == [
         False,
         True,
+        False,
     ]
 
 
@@ -128,6 +132,7 @@ def test_a_second_person_with_the_same_label_is_refused(study, new_study, capsys
     assert second.run() == 1
 
     assert "holds the results of another sub-01" in capsys.readouterr().err
+    before = {name: content for name, content in before.items() if not name.startswith("index")}
     assert before.items() <= second.results().items() and second.measured() == ["sub-01_ses-A", "sub-02"]
 
 

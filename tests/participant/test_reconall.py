@@ -42,15 +42,16 @@ def assert_as_if_ready(study):
 
 def test_all_runs_of_a_scan_are_reconstructed_once_with_threads_and_licence(study, calls, monkeypatch):
     anat, licence = study.bids / "sub-raw/anat", os.environ["FS_LICENSE"]
-    (anat / "sub-raw_T1w.nii.gz").rename(anat / "sub-raw_run-1_T1w.nii.gz")
+    (anat / "sub-raw_T1w.nii.gz").unlink()
     wide = nib.Nifti1Image(np.ones((9, 9, 9), np.uint8), np.diag([1, 30, 1, 1]))
-    wide.to_filename(anat / "sub-raw_run-2_T1w.nii.gz")
+    for run in (1, 2):
+        wide.to_filename(anat / f"sub-raw_run-{run}_T1w.nii.gz")
     monkeypatch.delenv("FS_LICENSE")
 
     assert study.run("--fs-license-file", licence, "--nprocs", 3) == 0
     assert study.run() == 0  # no licence is needed now
 
-    assert stages(calls) == [1, 2, 3] and all("-openmp 3" in line for line in calls())
+    assert stages(calls) == [1, 2, 3] and re.findall(r"-openmp (\d)", str(calls())) == ["3", "1", "3"]
     assert re.findall(r"-i \S+(run-\d)", calls()[0]) == ["run-1", "run-2"] and "-cw256" in calls()[0]
     assert (study.output / "sourcedata/freesurfer/sub-raw/surf/lh.white").exists()
     assert_as_if_ready(study)
