@@ -5,6 +5,8 @@ from .cohort.question import ask as ask
 from .io.surface_maps import to_surface_image as to_surface_image
 from .maps.effects import Effect as Effect
 from .maps.effects import map_effect as map_effect
+from .maps.regions import Regions as Regions
+from .maps.regions import tabulate_regions as tabulate_regions
 from .measure.reconstruction import ScanMaps as ScanMaps
 from .measure.reconstruction import measure_reconstruction as measure_reconstruction
 from .messages import InputError as InputError

@@ -20,7 +20,7 @@ NETWORK = """from torch import nn
 def tiny(patches, recipe):
     return nn.Sequential(nn.Flatten(), nn.Linear(len(patches), 1), nn.Flatten(0))
 """
-SECTION = '    ("Greeting", "cohort.tsv", lambda results: iter([cohort._flow(results)])),\n'
+SECTION = '    ("Greeting", "cohort.tsv", lambda results: iter([Text("Hello")])),\n'
 
 
 def test_imports_run_downward():

@@ -6,14 +6,17 @@ from collections.abc import Iterable
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+import pandas as pd
+
 import mssmplus_app as mp
 from mssmplus_app.app.results import Result, RunFolder
 from mssmplus_app.app.settings import ANALYSES, Settings
 from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.question import Question
+from mssmplus_app.features import FeatureSet, union
 from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.models.recipes import Config
-from mssmplus_app.options import MapOptions, ModelOptions, Options, QuestionOptions, Sources
+from mssmplus_app.options import MapOptions, ModelOptions, Options, QuestionOptions, RegionOptions, Sources
 from mssmplus_app.work.resources import PARENT_GB, Cost, describe, free_disk_gb
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,7 @@ class Analysis(NamedTuple):
 CALLS = {
     "maps": Analysis("map_effect", (MapOptions,)),
     "classify": Analysis("cross_validate", (ModelOptions,), "cross_validation:planned_methods"),
+    "regions": Analysis("tabulate_regions", (RegionOptions,)),
     "vendors": Analysis("compare_vendors", (MapOptions, ModelOptions), "vendors:vendor_methods"),
     "sweep": Analysis("sweep", (ModelOptions,), "experiments:sweep_methods"),
     "ablation": Analysis("ablate", (ModelOptions,), "experiments:ablation_methods"),
@@ -54,25 +58,51 @@ def _load(settings: Settings) -> Cohort:
 def _analyse(settings: Settings) -> None:
     config = Config.read(settings.config, published=settings.published)
     analyses = [CALLS[name] for name in ANALYSES if name in settings.analyses]
-    question = mp.ask(_load(settings), **settings.keywords(QuestionOptions))
-    question.require(settings.folds if any(each.methods for each in analyses) else None)
+    asks, tabulates = settings.analyses != ("regions",), "regions" in settings.analyses
+    question = mp.ask(_load(settings), need_labels=asks, **settings.keywords(QuestionOptions))
+    if asks:
+        question.require(settings.folds if any(each.methods for each in analyses) else None)
     log.info("%s", question.summary())
     needed = question.available if "sweep" in settings.analyses else question.feature_set
-    unread_gb = question.cohort.store.pending_gb(question.cohort.files_of(question.scans["scan"]), needed)
-    _check_plan(settings, _stages(settings, question, analyses, unread_gb))
+    atlas = _atlas(settings, question) if tabulates else None
+    scans = question.eligible if tabulates else question.scans
+    _check_plan(settings, _stages(settings, question, analyses, _unread_gb(question, scans, needed)))
     if settings.dry_run:
         log.info("Nothing was written.")
         return
-    run = RunFolder(settings, question.read(needed), config)
+    question = question.read(needed)
+    run = RunFolder(settings, question, [config, atlas, _checksums(question) if tabulates else None])
     if not run.is_done():
-        from mssmplus_app.models.cross_validation import Supervertices
-        from mssmplus_app.models.fitting import Setup
-
-        results: list[Result] = [Supervertices(Setup(run.question, ModelOptions(**settings.keywords(ModelOptions))))]
-        _ = results[0].facts  # a number of patches that cannot be cut is refused before the long work
-        results += [getattr(mp, each.function)(run.question, **settings.keywords(*each.options)) for each in analyses]
+        results = [_supervertices(settings, question)] if asks else []
+        results += [getattr(mp, each.function)(question, **settings.keywords(*each.options)) for each in analyses]
         run.publish(results)
     log.info("The report is %s", settings.group_dir / "report.html")
+
+
+def _atlas(settings: Settings, question: Question) -> object:
+    from mssmplus_app.maps.regions import Atlas
+
+    return Atlas.read(question.cohort.template, settings.atlas)
+
+
+def _supervertices(settings: Settings, question: Question) -> Result:
+    from mssmplus_app.models.cross_validation import Supervertices
+    from mssmplus_app.models.fitting import Setup
+
+    result = Supervertices(Setup(question, ModelOptions(**settings.keywords(ModelOptions))))
+    _ = result.facts  # a number of patches that cannot be cut is refused before the long work
+    return result
+
+
+def _unread_gb(question: Question, scans: pd.DataFrame, needed: FeatureSet) -> float:
+    return question.cohort.store.pending_gb(question.cohort.files_of(scans["scan"]), needed)
+
+
+def _checksums(question: Question) -> list[str]:
+    """Of every scan that regional tables and saved models use. ``cohort.tsv`` has those with a role only."""
+    cohort, names, needed = question.cohort, question.eligible["scan"].tolist(), union(question.feature_sets)
+    cohort.read(names, needed)
+    return [cohort.store.checksum(each, needed) for each in cohort.files_of(names)]
 
 
 def _apply_model(settings: Settings) -> None:
@@ -86,13 +116,12 @@ def _apply_model(settings: Settings) -> None:
     log.info("%s", question.summary())
     if settings.dry_run:
         model.ensemble(question.cohort)
-        unread_gb = question.cohort.store.pending_gb(
-            question.cohort.files_of(question.scans["scan"]), model.feature_set
-        )
+        unread_gb = _unread_gb(question, question.eligible, model.feature_set)
         log.info("Needs %.1f GB of disk. Nothing was written.", unread_gb)
         return
     result = model.adapt(question) if settings.adapt else model.score(question)
-    RunFolder(settings, result.question, sorted(settings.model.iterdir())).publish([result])
+    depends_on = sorted(settings.model.iterdir()), None if settings.adapt else _checksums(result.question)
+    RunFolder(settings, result.question, depends_on).publish([result])
     if settings.adapt:
         log.info("The adapted model is in %s", settings.group_dir / "models")
     log.info("The report is %s", settings.group_dir / "report.html")

@@ -27,8 +27,8 @@ from mssmplus_app.options import (
 if TYPE_CHECKING:
     from mssmplus_app.work.workspace import Workspace
 
-ANALYSES = ("maps", "classify", "vendors", "sweep", "ablation")
-DEFAULT_ANALYSES = ANALYSES[:2]
+ANALYSES = ("maps", "classify", "regions", "vendors", "sweep", "ablation")
+DEFAULT_ANALYSES = ANALYSES[:3]
 SIGNS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "=": "-", ",": "+"}
 
 

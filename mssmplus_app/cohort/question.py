@@ -187,6 +187,11 @@ class Question:
         """The rows of ``table`` that have a role: one for each person, or all their visits for ``change``."""
         return self.table[self.table["role"] != "excluded"].reset_index(drop=True)
 
+    @property
+    def eligible(self) -> pd.DataFrame:
+        """The rows of ``table`` that are sound and meet the conditions, whether or not they answer the question."""
+        return self.table[self.roles.eligible]
+
     @cached_property
     def people(self) -> pd.DataFrame:
         """One row for each person with a role, as ``rows_for_fitting`` gives their first scan, and their ``weight``."""
