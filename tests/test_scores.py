@@ -47,7 +47,7 @@ def test_weighted_scores_equal_scikit_learns_with_ties(rng):
 def test_the_table_for_two_classes_equals_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     people = cohort(np.arange(60) % 3 // 2).assign(p=rng.uniform(0.1, 0.9, 60).round(1))
-    row = evaluated(people, {"a": people.p}).table().iloc[0]
+    row = evaluated(people, {"linear": people.p}).table().iloc[0]
     areas, precisions = (
         [score(own.label, own.p) for _, own in people.groupby("fold")]
         for score in (reference.roc_auc_score, reference.average_precision_score)
@@ -65,7 +65,7 @@ def test_the_table_for_a_number_equals_scikit_learns_and_statsmodels(rng):
     age = rng.normal(70, 8, 80)
     people = cohort(rng.normal(0.1 * age), age=age)
     people["guess"] = rng.normal(people.label / 2 + 0.05 * age)
-    row = evaluated(people, {"a": people.guess}, FitRules(("age",), outcome="number")).table().iloc[0]
+    row = evaluated(people, {"linear": people.guess}, FitRules(("age",), outcome="number")).table().iloc[0]
     folds = [own for _, own in people.assign(one=1).groupby("fold")]
     fits = [OLS(own.label, own[["guess", "age", "one"]]).fit() for own in folds]
     partial = [fit.tvalues["guess"] / np.hypot(fit.tvalues["guess"], fit.df_resid**0.5) for fit in fits]
@@ -143,8 +143,8 @@ def test_sites_that_differ_in_their_cases_leave_the_balanced_auroc_at_chance(rng
         people = cohort(1.0 * (rng.random(120) < 0.2 + 0.6 * (site % 2)), site=site)
         folds = list(people.groupby("fold").indices.values())
         guess = expit(cross_validated_noise(np.eye(20)[site], people.label.to_numpy(), folds))
-        evaluation = evaluated(people, {"a": guess}, FitRules(("site",), ("site",)))
-        found.append([evaluation.estimate(("x", "a"), name).value for name in ("auroc", "auroc_balanced")])
+        evaluation = evaluated(people, {"linear": guess}, FitRules(("site",), ("site",)))
+        found.append([evaluation.estimate(("x", "linear"), name).value for name in ("auroc", "auroc_balanced")])
     plain, balanced = np.transpose(found)
     assert plain.mean() > 0.68
     assert_allclose(balanced, 0.5, atol=0.01)  # the score is the site and nothing else
@@ -153,7 +153,7 @@ def test_sites_that_differ_in_their_cases_leave_the_balanced_auroc_at_chance(rng
 def test_groups_that_share_no_scanner_have_no_balanced_auroc():
     people = cohort(np.arange(40) % 2.0).assign(field=lambda table: table.label.map({0: "3", 1: "1.5"}))
     rules = FitRules(("field",), ("field",))
-    row = evaluated(people, {"a": 0.2 + people.label / 2}, rules).table().iloc[0]
+    row = evaluated(people, {"linear": 0.2 + people.label / 2}, rules).table().iloc[0]
 
     assert_allclose([row.auroc, row.auroc_balanced, row.auroc_balanced_low, row.auroc_balanced_high], [1, np.nan, 0, 1])
     assert_allclose(group_means(people, rules) @ people.label, [0, 1])
@@ -163,7 +163,7 @@ def test_a_person_counts_once_and_one_fold_is_an_external_test(rng):
     people = cohort(np.arange(400) % 2.0)
     people["p"] = expit(rng.normal(people.label))
     twice, external = pd.concat([people, people[:50].assign(p=0.5)]), people.assign(fold="external")
-    tables = [evaluated(each, {"a": each.p}).table() for each in (people, twice, external)]
+    tables = [evaluated(each, {"linear": each.p}).table() for each in (people, twice, external)]
     crossed, _, once = ((table.auroc_high - table.auroc_low)[0] for table in tables)
 
     pd.testing.assert_frame_equal(tables[0], tables[1])
@@ -173,7 +173,7 @@ def test_a_person_counts_once_and_one_fold_is_an_external_test(rng):
 def test_predictive_values_follow_bayes_rule():
     people = cohort(np.repeat([1.0, 0], 100))
     called = np.repeat([0.9, 0.1, 0.9, 0.1], [80, 20, 10, 90])
-    row = evaluated(people, {"a": called}, prevalence=0.2).table().iloc[0]
+    row = evaluated(people, {"linear": called}, prevalence=0.2).table().iloc[0]
 
     assert (row.ppv, row.npv) == pytest.approx((0.16 / (0.16 + 0.08), 0.72 / (0.72 + 0.04)))
     assert 0 < row.ppv_low < row.ppv < row.ppv_high < row.npv_low < row.npv < row.npv_high < 1
@@ -198,13 +198,16 @@ def test_fits_that_failed_are_flagged_and_noise_is_not(rng):
 
     assert evaluated(people, models).table().dropna(subset="warning").model.tolist() == ["sit", "hgnn"]
     assert evaluated(people, {"linear": noise[0], "sit": 0.5}).table().warning.isna().all()
+    assert "in training" in evaluated(people, {"sit": good}, failed={("x", "sit")}).table().warning[0]
 
 
 @pytest.mark.parametrize("rules", [FitRules(), NUMBER], ids=["classes", "number"])
 def test_subgroups_of_any_column_name_the_values_that_are_too_small(rules, rng):
     people = cohort(np.arange(90) % 2.0, clinic=["A"] * 84 + ["B"] * 4 + [None] * 2, school=np.arange(90) / 7)
     people["p"] = expit(rng.normal(people.label))
-    table = evaluated(people, {"a": people.p}, rules, subgroups=["clinic", "school"]).subgroups().set_index("value")
+    table = (
+        evaluated(people, {"linear": people.p}, rules, subgroups=["clinic", "school"]).subgroups().set_index("value")
+    )
     own = people[people.school < 4.1]
     name, expected = (
         ("r", own.label.corr(own.p)) if rules is NUMBER else ("auroc", reference.roc_auc_score(own.label, own.p))

@@ -21,17 +21,14 @@ from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.models.card import make_card
 from mssmplus_app.models.chain import ModelSpec, with_baselines
 from mssmplus_app.models.ensemble import Ensemble
-from mssmplus_app.models.evaluation import (
-    Evaluation,
-    can_evaluate,
-    prediction_table,
-    score_in_batches,
-    write_evaluation,
-)
-from mssmplus_app.models.experiments import Findings, leave_out, values_to_leave_out
+from mssmplus_app.models.evaluation import Evaluation, can_evaluate, prediction_table, write_evaluation
+from mssmplus_app.models.experiments import Findings, failed_fits, leave_out, network_fits, values_to_leave_out
 from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
 from mssmplus_app.models.patches import by_region
 from mssmplus_app.models.saving import save_model
+from mssmplus_app.stats.streaming import spans
+
+PEOPLE_AT_ONCE = 256
 
 
 def cross_validate(source: Cohort | Question, **options: Any) -> "CrossValidation":
@@ -134,25 +131,22 @@ class CrossValidation:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        experiment = self.experiment
-        own = {
-            "effective_size": int(self.metrics["n_balanced"].iloc[0]),
-            "unharmonized": _unharmonized(experiment),
-        }
-        return {"recipes": recipes_of(self.methods), "classify": own}
+        devices = [fit.device for _, fit in network_fits(self.experiment, self.methods)]
+        distinct = [device for at, device in enumerate(devices) if device not in devices[:at]]
+        return {"recipes": recipes_of(self.methods), "devices": distinct}
 
-    @property
+    @cached_property
     def warnings(self) -> list[str]:
-        rules, facts, found = self.experiment.protocol, self.facts["classify"], []
-        if facts["effective_size"] < len(self.experiment.tested) / 2:
+        rules, (n, balanced), found = self.experiment.protocol, self.metrics[["n", "n_balanced"]].iloc[0], []
+        if balanced < n / 2:
             found.append(
-                f"The groups barely overlap in {', '.join(rules.covariates)} (effective sample size "
-                f"{facts['effective_size']:.0f} of {len(self.experiment.tested)}), so few people could teach the "
-                "models anything. Trust the balanced score, not the plain one."
+                f"Few people can be compared once the covariates ({', '.join(rules.covariates)}) are held equal: the "
+                f"{n:,} people count like {balanced:,}. Go by the balanced score, whose interval allows for this."
             )
-        if small := facts["unharmonized"]:
+        if small := _unharmonized(self.experiment):
             found.append(
-                f"Too few training people to harmonise, in some or all folds: {rules.batch} {', '.join(small)}."
+                f"These values of {rules.batch} have too few training people to be harmonised, in some or all folds: "
+                f"{listing(small)}."
             )
         unscored = self.subgroups.dropna(subset="note").drop_duplicates(["variable", "value"])
         for column in self.experiment.setup.question.options.subgroups or ():
@@ -168,7 +162,7 @@ class CrossValidation:
         write_evaluation(folder / "classification", self.predictions, self.evaluation)
         if self.left_out:
             self.left_out.save(folder)
-        write_table(folder / "classification/training.tsv", _training_curves(experiment, self.methods))
+        write_training(folder / "classification", experiment, self.methods)
         write_explanations(folder / "explanations", experiment, self.methods)
         if question.options.published:
             return
@@ -186,7 +180,8 @@ class CrossValidation:
     def _evaluate(self, predictions: pd.DataFrame, people: pd.DataFrame) -> Evaluation:
         setup = self.experiment.setup
         subgroups = setup.question.options.subgroups or ()
-        return Evaluation(predictions, people, setup.rules, subgroups, setup.options.prevalence)
+        failed = failed_fits(self.experiment, self.methods)
+        return Evaluation(predictions, people, setup.rules, subgroups, setup.options.prevalence, failed)
 
 
 def _unharmonized(experiment: Experiment) -> list[str]:
@@ -194,14 +189,16 @@ def _unharmonized(experiment: Experiment) -> list[str]:
     return sorted({site for combat in combats for site in set(experiment.people[combat.column]) - set(combat.sites)})
 
 
-def _training_curves(experiment: Experiment, methods: Sequence[ModelSpec]) -> pd.DataFrame:
-    rows = [
-        {"features": method.feature_set.name, "model": method.model, "fold": split.name, **epoch}
-        for method in methods
-        for split in experiment.splits
-        for epoch in experiment.outcome(method, split).history
-    ]
-    return pd.DataFrame(rows, columns=["features", "model", "fold", "epoch", "train_loss", "validation_loss"])
+def write_training(folder: Path, experiment: Experiment, methods: Sequence[ModelSpec]) -> None:
+    """The networks' losses in each epoch, and how each of their fits ended."""
+    epochs, ends, names = [], [], ["features", "model", "fold"]
+    for own, fit in network_fits(experiment, methods):
+        epochs += [own | epoch for epoch in fit.history]
+        ends.append([*own.values(), len(fit.history), fit.network_weight, fit.failed])
+    write_table(
+        folder / "training.tsv", pd.DataFrame(epochs, columns=[*names, "epoch", "train_loss", "validation_loss"])
+    )
+    write_table(folder / "fits.tsv", pd.DataFrame(ends, columns=[*names, "epochs", "network_weight", "failed"]))
 
 
 def _ensemble(experiment: Experiment, method: ModelSpec, results: dict) -> Ensemble:
@@ -216,13 +213,20 @@ def _ensemble(experiment: Experiment, method: ModelSpec, results: dict) -> Ensem
 def _score_holdout(question: Question, model: Ensemble) -> pd.DataFrame:
     rows = question.rows("holdout")
     people = question.people.iloc[rows].assign(fold="holdout")
-    batches = score_in_batches(model, question.features().of_people(rows), people)
-    values = np.concatenate([scores.probabilities for _, scores in batches])
-    return prediction_table(model.method, people, values, model.protocol.outcome)
+    features, tables = question.features(model.method.feature_set), []
+    for batch in spans(len(rows), PEOPLE_AT_ONCE):
+        scores = model.score(features.of_people(rows[batch]), people.iloc[batch], explain=False)
+        tables.append(prediction_table(model.method, people.iloc[batch], scores.probabilities, model.protocol.outcome))
+        if scores.interval is not None:
+            tables[-1][["prediction_low", "prediction_high"]] = scores.interval
+    return pd.concat(tables)
 
 
 def write_explanations(folder: Path, experiment: Experiment, methods: Sequence[ModelSpec]) -> None:
-    """From test people only: the cases' attribution less the controls', and the attention of both."""
+    """From test people only: the cases' attribution less the controls', and the attention of both.
+
+    For a number, the people above what their covariates predict stand for the cases.
+    """
     tables, patches = [], experiment.patches
     for method in methods:
         outcomes = [experiment.outcome(method, split) for split in experiment.splits]

@@ -4,7 +4,7 @@ Predictions have the columns ``features``, ``model``, ``fold``, ``label``, and `
 feature set and model has the same people in the same order, so differences are paired.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +18,8 @@ from mssmplus_app.messages import count, progress
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.ensemble import Ensemble, Scores
 from mssmplus_app.models.folds import FitRules
+from mssmplus_app.models.outcomes import OUTCOMES
+from mssmplus_app.models.recipes import WITH_BASELINE, reads_scans
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.metrics import Estimate, Sample
 from mssmplus_app.stats.streaming import spans
@@ -26,9 +28,7 @@ Key = tuple[str, str]  # a feature set and a model
 Metric = Callable[[Sample, np.ndarray], Estimate]
 Row = dict[str, Any]
 
-RESAMPLES = 1000
 UNKNOWN = "unknown"
-WITHOUT_SCANS = ("covariates", "baseline")
 USUAL_SUBGROUPS = ("sex", "vendor", "age")
 AGE_BANDS = {"under 65": 0, "65 to 74": 65, "75 and over": 75}
 MOST_VALUES = 6  # a column with more different numbers is cut into thirds
@@ -38,7 +38,7 @@ PEOPLE_AT_ONCE = 256
 class TwoClasses:
     """How the probabilities of being a case are judged."""
 
-    column, chance, least = "probability", 0.5, 3
+    chance, least = 0.5, 3
     scores: ClassVar[dict[str, Metric]] = {
         "auroc": metrics.plain_auroc,
         "auroc_balanced": metrics.balanced_auroc,
@@ -82,7 +82,7 @@ class TwoClasses:
 class Number:
     """How predicted numbers are judged."""
 
-    column, chance, least = "prediction", 0.0, 8
+    chance, least = 0.0, 8
     scores: ClassVar[dict[str, Metric]] = {
         "r": metrics.correlation,
         "r_balanced": metrics.partial_correlation,
@@ -121,6 +121,7 @@ class Evaluation:
 
     Several folds mean cross-validation, and one an external test. Of a person's several rows the first counts.
     ``subgroups`` are columns of ``people``, and ``prevalence`` is the share of cases for the predictive values.
+    ``failed`` are the networks that did clearly worse than a linear model on their own validation people.
     """
 
     def __init__(
@@ -130,14 +131,16 @@ class Evaluation:
         rules: FitRules,
         subgroups: Sequence[str] = (),
         prevalence: float | None = None,
+        failed: Collection[Key] = (),
     ) -> None:
         once = ~people["participant_id"].duplicated().to_numpy()
         by_model = {key: rows[once] for key, rows in predictions.groupby(["features", "model"], sort=False)}
         self.people, self.rules, self.judge = people[once].reset_index(drop=True), rules, JUDGES[rules.outcome]
-        self.values = {key: rows[self.judge.column].to_numpy(float) for key, rows in by_model.items()}
+        self.values = {key: rows[rules.kind.column].to_numpy(float) for key, rows in by_model.items()}
         self.sample = _sample(self.people, next(iter(by_model.values()))["fold"].to_numpy(), rules)
         self.labels = self.sample.labels
-        self._subgroups, self._prevalence, self.estimate = subgroups, prevalence, cache(self._estimate)
+        self._subgroups, self._prevalence, self._failed = subgroups, prevalence, failed
+        self.estimate = cache(self._estimate)
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -190,10 +193,12 @@ class Evaluation:
         """Whether a fit failed, as far as its predictions show. A sound network is never far below the linear model."""
         if not np.isfinite(self.values[key]).all():
             return "The fit failed: some of its predictions are not numbers."
-        _, plus, baseline = key[1].partition("+")
-        linear, name, judge = (key[0], f"linear{plus}{baseline}"), self.judge.compared[0], self.judge
-        if key[1] in WITHOUT_SCANS or linear not in self.values:
+        if key in self._failed:
+            return "The fit probably failed: in training, the network did clearly worse than a linear model."
+        linear = key[0], "linear" + WITH_BASELINE * key[1].endswith(WITH_BASELINE)
+        if linear not in self.values or not reads_scans(key[1]):
             return None
+        name, judge = self.judge.compared[0], self.judge
         gap, theirs = self.difference(key, linear, name), self.estimate(linear, name)
         if theirs.low > judge.chance and -gap.value >= judge.far_below / (2 if gap.high < 0 else 1):
             return (
@@ -237,10 +242,10 @@ def _ends(estimate: Estimate) -> tuple[float, float, float]:
 def _rivals(key: Key) -> list[Key]:
     """What a model is compared with."""
     features, model = key
-    if model in WITHOUT_SCANS:
+    if not reads_scans(model):
         rivals = [(features, "covariates")]
-    elif model.endswith("+baseline"):
-        rivals = [(features, "baseline"), (features, model.removesuffix("+baseline"))]
+    elif model.endswith(WITH_BASELINE):
+        rivals = [(features, "baseline"), (features, model.removesuffix(WITH_BASELINE))]
     else:
         rivals = [(features, "linear"), (features, "covariates"), (features, "baseline"), ("thickness", model)]
     return [each for each in rivals if each != key]
@@ -249,7 +254,8 @@ def _rivals(key: Key) -> list[Key]:
 def _sample(people: pd.DataFrame, fold_of: np.ndarray, rules: FitRules) -> Sample:
     """The covariates of a fold only score its people; nothing is trained with them."""
     folds = [np.flatnonzero(fold_of == fold) for fold in pd.unique(fold_of)]
-    covariates = [rules.design(people.iloc[rows]).matrix(people.iloc[rows]) for rows in folds]
+    columns = tuple(people.columns.intersection([*rules.covariates, rules.batch]))
+    covariates = [rules.design(people.iloc[rows], columns).matrix(people.iloc[rows]) for rows in folds]
     return Sample(people["label"].to_numpy(float), folds, covariates, cross_validated=len(folds) > 1)
 
 
@@ -293,7 +299,7 @@ def prediction_table(
     table = table.astype({"label": "Int64" if outcome == "classes" else float})
     table.insert(0, "model", method.model)
     table.insert(0, "features", method.feature_set.name)
-    return table.assign(**{JUDGES[outcome].column: values})
+    return table.assign(**{OUTCOMES[outcome].column: values})
 
 
 def write_evaluation(

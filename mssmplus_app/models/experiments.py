@@ -1,6 +1,6 @@
 """Cross-validation in other forms: of every combination of features, without one part, and without one site."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
@@ -18,8 +18,8 @@ from mssmplus_app.io.files import write_table
 from mssmplus_app.io.selection import TRAINING_ROLES
 from mssmplus_app.messages import InputError, listing
 from mssmplus_app.models.chain import ModelSpec
-from mssmplus_app.models.evaluation import JUDGES, UNKNOWN, Evaluation, columns_of, rows_by_value
-from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
+from mssmplus_app.models.evaluation import JUDGES, UNKNOWN, Evaluation, Key, columns_of, rows_by_value
+from mssmplus_app.models.fitting import Experiment, FitResult, Setup, recipes_of
 from mssmplus_app.models.folds import Split
 from mssmplus_app.models.patches import Patches
 
@@ -44,6 +44,18 @@ class Findings:
         """Write the experiment's subfolder into a folder, as the command does."""
         for name, table in self.tables.items():
             write_table(Path(folder, self.name, f"{name}.tsv"), table)
+
+
+def network_fits(experiment: Experiment, methods: Sequence[ModelSpec]) -> Iterator[tuple[dict[str, str], FitResult]]:
+    """Each network's fit in each fold, with the columns that name it."""
+    for method in (each for each in methods if each.is_network and each == each.alone):
+        for split in experiment.splits:
+            names = {"features": method.feature_set.name, "model": method.model, "fold": split.name}
+            yield names, experiment.outcome(method, split)
+
+
+def failed_fits(experiment: Experiment, methods: Sequence[ModelSpec]) -> set[Key]:
+    return {(names["features"], names["model"]) for names, fit in network_fits(experiment, methods) if fit.failed}
 
 
 def sweep_methods(setup: Setup) -> list[ModelSpec]:
@@ -78,7 +90,7 @@ def sweep(source: Cohort | Question, **options: Any) -> Findings:
     experiment = Experiment.of(setup.read(setup.question.available))
     experiment.run(candidates, "Sweeping")
     predictions = experiment.predictions(candidates)
-    evaluation = experiment.evaluate(predictions)
+    evaluation = Evaluation(predictions, experiment.tested, setup.rules, failed=failed_fits(experiment, candidates))
     table = evaluation.table(evaluation.judge.compared)
     table = pd.concat([_ranked(rows, evaluation) for _, rows in table.groupby("model")], ignore_index=True)
     return Findings("sweep", {"metrics": table, "predictions": predictions}, {"recipes": recipes_of(candidates)})
@@ -134,7 +146,9 @@ def ablate(source: Cohort | Question, **options: Any) -> Findings:
     blind.run(whole, "Ablation of supervertices")
     predictions = pd.concat([experiment.predictions(candidates), blind.predictions(whole).assign(features=BLIND)])
     steps = [(kind, change, each.name, baseline.name) for kind, change, each, baseline in _steps(full)]
-    table = _step_table([*steps, ("remove", BLIND, BLIND, full.name)], model, experiment.evaluate(predictions))
+    failed = failed_fits(experiment, candidates) | {(BLIND, model) for _ in failed_fits(blind, whole)}
+    evaluation = Evaluation(predictions, experiment.tested, setup.rules, failed=failed)
+    table = _step_table([*steps, ("remove", BLIND, BLIND, full.name)], model, evaluation)
     tables = {
         "metrics": table.replace({"features": {BLIND: full.name}}),
         "predictions": predictions[predictions["model"] == model],
@@ -196,7 +210,7 @@ def leave_out(setup: Setup, column: str, methods: Sequence[ModelSpec]) -> Findin
     experiment.run(methods, f"Leaving out each {column}")
     predictions, tested, tables = experiment.predictions(methods), experiment.tested, []
     evaluate = partial(Evaluation, rules=setup.rules, prevalence=setup.options.prevalence)
-    overall = evaluate(predictions, tested).table()
+    overall = evaluate(predictions, tested, failed=failed_fits(experiment, methods)).table()
     for value, (rows, note) in values.items():
         scores = overall[["features", "model"]].assign(n=len(rows))
         if not note:

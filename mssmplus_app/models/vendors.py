@@ -15,7 +15,8 @@ from mssmplus_app.cohort.values import UNKNOWN_VENDOR
 from mssmplus_app.maps.effects import Effect, map_effect
 from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.models.chain import ModelSpec, Preparation
-from mssmplus_app.models.experiments import Findings, leave_out
+from mssmplus_app.models.evaluation import Evaluation
+from mssmplus_app.models.experiments import Findings, failed_fits, leave_out
 from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
 from mssmplus_app.models.recipes import Recipe
 from mssmplus_app.models.ridge import fit_ridge
@@ -120,7 +121,9 @@ def _within_vendors(setup: Setup, subsets: dict[str, np.ndarray], effects: Seque
         experiment = Experiment.of(setup, rows)
         experiment.run(setup.methods(), f"Training on {vendor}")
         predictions.append(experiment.predictions(setup.methods()).assign(vendor=vendor))
-        evaluation = experiment.evaluate(predictions[-1])
+        evaluation = Evaluation(
+            predictions[-1], experiment.tested, setup.rules, failed=failed_fits(experiment, setup.methods())
+        )
         who = {"vendor": vendor, "n": len(rows), **evaluation.judge.counts(evaluation.labels)}
         metrics.append(evaluation.table().assign(**who))
         shares.append(effect.summary.assign(folder=f"vendor-{number}", **who))

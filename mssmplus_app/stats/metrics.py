@@ -255,9 +255,10 @@ def average_precision(sample: Sample, scores: np.ndarray) -> Estimate:
     if not areas:
         return unknown(sample, 0, 1)
     value, influence, n_cases = float(np.mean(areas)), influence / len(areas), sample.labels.sum()
-    # Wilson's formula is far too wide for a difference. Half a misplaced case allows for errors that no one made.
-    error = np.sqrt(sample.factor * (influence @ influence + (0.5 / n_cases) ** 2))
-    return replace(sample.bounded(value, influence, lambda a: a * (1 - a) / n_cases), error=error, by_fold=areas)
+    found, chance = sample.bounded(value, influence, lambda area: area * (1 - area) / n_cases), sample.labels.mean()
+    # Near chance Wilson's error is far too wide for a difference, and near 1 the influences miss errors no one made.
+    error = np.hypot(np.sqrt(sample.factor * influence @ influence), found.error * (value - chance) / (1 - chance))
+    return replace(found, error=error, by_fold=areas)
 
 
 def sensitivity(sample: Sample, probabilities: np.ndarray) -> Estimate:

@@ -74,6 +74,7 @@ def test_the_ablation_flags_a_failed_fit_and_the_differences_that_rest_on_it(coh
         return pd.concat([linear.assign(model="sv-vit", probability=broken), linear])
 
     run = Experiment.run
+    monkeypatch.setattr("mssmplus_app.models.experiments.failed_fits", lambda *_: set())
     monkeypatch.setattr(Experiment, "predictions", with_a_broken_network)
     monkeypatch.setattr(
         Experiment,
@@ -99,3 +100,26 @@ def test_the_vendors_tables_say_whom_they_are_about(cohort):
     )
     assert tables["left_out_metrics"].set_index("vendor").n.to_dict() == people.vendor.value_counts().to_dict()
     assert set(tables["predictability"].n) == {(people.diagnosis == "CN").sum()}
+
+
+def test_a_number_is_predicted_beside_a_baseline_and_in_a_holdout(cohort, tmp_path):
+    (tmp_path / "quick.toml").write_text("[networks]\nepochs = 2\n")
+    options = {"outcome": "MMSE", "baseline": "APOE4", "holdout": "clinic=south", "config": tmp_path / "quick.toml"}
+    mp.cross_validate(cohort, **options).save(tmp_path)
+    metrics, differences, fits, held_out, regions = (
+        pd.read_csv(tmp_path / f"{name}.tsv", sep="\t")
+        for name in (
+            "classification/metrics",
+            "classification/differences",
+            "classification/fits",
+            "holdout/predictions",
+            "explanations/regions",
+        )
+    )
+    r, added = metrics.set_index("model").r, differences.set_index(["model", "baseline_model"]).delta_r
+
+    assert set(r.index) == {"sv-vit", "linear", "covariates", "baseline", "sv-vit+baseline", "linear+baseline"}
+    assert added["linear+baseline", "baseline"] == pytest.approx(r["linear+baseline"] - r["baseline"], abs=1e-5)
+    assert fits[["model", "epochs"]].to_numpy().tolist() == [["sv-vit", 2]] * 4
+    assert held_out.label.between(held_out.prediction_low, held_out.prediction_high).mean() > 0.8
+    assert regions.groupby("model").attribution.sum().min() > 0
