@@ -33,14 +33,12 @@ MOST_CLUSTERS, MOST_REGIONS = 24, 40  # in a plot
 
 def effects(results: Results) -> Blocks:
     summary, clusters = results.table("maps/summary.tsv"), results.table("maps/clusters.tsv")
-    if not (is_numbered := "cluster" in clusters):
-        clusters = clusters.assign(cluster=0, direction="gwc mixed", regions="")
     own = clusters[clusters["features"] == results.main_set]
     yield from _findings(results, summary.set_index("features"), own)
-    if len(own) and is_numbered:
+    if len(own):
         yield from _opening(results)
     yield from _significant(results, summary, clusters)
-    if len(own) and is_numbered:
+    if len(own):
         yield from _cluster_plots(results, own)
     sets = {name: set(FeatureSet.parse(name).families) for name in summary["features"]}
     for name, families in sets.items():
@@ -289,12 +287,13 @@ def regions(results: Results) -> Blocks:
             f"The file regions/deviations.tsv holds the same as z-scores against {reference}"
             + f", with {column_series(facts['covariates'])} held equal" * bool(facts["covariates"])
             if has_scores
-            else "There are too few people for z-scores"
+            else "There are no z-scores"
         )
         + ".",
         first=not (results.has("maps") or results.has("classification")),
     )
     yield Text(f"The atlas is {facts['atlas']}. The tables describe single people, so this page does not hold them.")
+    yield from (Text(note, "Note.") for note in facts["notes"])
     yield from _region_plot(results, has_scores and results.people["group"].nunique() > 1)
 
 
