@@ -88,7 +88,7 @@ def trial(people: Population, kind: str, n: int, share: float, effect: float, rn
     order, judge = rng.permutation(len(people.values)), JUDGES[kind]
     labels = labels_at(kind, share, (rng.permutation(n) + 0.5) / n if kind == "classes" else rng.random(n))
     values, folds = people.values[order[:n]] + effect * np.outer(labels, people.pattern), deal(labels, rng)
-    sample = Sample(labels, folds, [rng.normal(size=(len(rows), 2)) for rows in folds], cross_validated=True)
+    sample = Sample(labels, folds, True, pd.DataFrame(rng.normal(size=(n, 2))))
     # Each outsider appears with every label, so that chance in their labels does not blur the truth.
     steps, outside = 4 if kind == "classes" else 30, people.values[order[n : n + OUTSIDERS]]
     levels, found = labels_at(kind, share, (np.arange(steps) + 0.5) / steps), {}
@@ -152,7 +152,7 @@ def widths(populations: dict[str, Population], cohorts: int, rng: np.random.Gene
     for noise, people in populations.items():
         for n, share in SIZES["classes"] * cohorts:
             values, labels = rng.permutation(people.values[:POPULATION])[:n], 1.0 * (np.arange(n) < share * n)
-            sample = Sample(labels, folds := deal(labels, rng), [values[rows, :0] for rows in folds], True)
+            sample = Sample(labels, folds := deal(labels, rng), cross_validated=True)
             both = [cross_validate(values[:, columns], labels, folds)[0] for columns in list(MODELS.values())[:2]]
             first, second = (metrics.plain_auroc(sample, each) for each in both)
             ours = [each.high - each.low for each in (first, first - second)]
@@ -171,7 +171,7 @@ def confounded(people: Population, case: str, kind: str, rng: np.random.Generato
     leans = rng.permutation(sites.max() + 1)[sites] % 2 * 2 - 1
     labels = 1.0 * (rng.random(n) < 0.5 + 0.3 * leans) if kind == "classes" else rng.normal(0.7 * leans)
     folds = deal(labels, rng)
-    sample = Sample(labels, folds, [1.0 * (sites[rows, None] == np.unique(sites[rows])[1:]) for rows in folds], True)
+    sample = Sample(labels, folds, True, pd.DataFrame({"site": sites}), ["site"])
     plain, balanced = list(JUDGES[kind].scores.values())[:2]
     predictions = cross_validate(values, labels, folds)[0]
     return plain(sample, predictions), balanced(sample, predictions)

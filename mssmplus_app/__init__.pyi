@@ -12,6 +12,11 @@ from .measure.reconstruction import measure_reconstruction as measure_reconstruc
 from .messages import InputError as InputError
 from .models.cross_validation import CrossValidation as CrossValidation
 from .models.cross_validation import cross_validate as cross_validate
+from .models.estimators import AgeCorrector as AgeCorrector
+from .models.estimators import Harmonizer as Harmonizer
+from .models.estimators import SurfaceClassifier as SurfaceClassifier
+from .models.estimators import SurfaceRegressor as SurfaceRegressor
+from .models.estimators import VertexPLS as VertexPLS
 from .models.experiments import Findings as Findings
 from .models.experiments import ablate as ablate
 from .models.experiments import sweep as sweep

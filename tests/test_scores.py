@@ -15,6 +15,7 @@ from statsmodels.stats import multitest, oneway
 from mssmplus_app.models.evaluation import Evaluation, can_evaluate, group_means, rows_by_value
 from mssmplus_app.models.folds import FitRules
 from mssmplus_app.stats import metrics
+from mssmplus_app.stats.design import Design, Overlap
 from mssmplus_app.stats.metrics import Sample
 from mssmplus_app.stats.vendors import holm, matched_subsets, welch_tests
 
@@ -116,9 +117,7 @@ def test_cross_validated_intervals_hold_chance_on_noise_where_those_of_one_test_
     chance = 0.5 * (score is metrics.plain_auroc)
     for _ in range(400):
         predictions = cross_validated_noise(rng.normal(size=(80, 50)), labels, folds)
-        both = [
-            score(Sample(labels, folds, [np.empty((20, 0))] * 4, crossed), predictions) for crossed in (True, False)
-        ]
+        both = [score(Sample(labels, folds, crossed), predictions) for crossed in (True, False)]
         covered.append([each.low <= chance <= each.high for each in both])
     ours, naive = np.mean(covered, 0)
     assert naive < 0.9 < 0.92 <= ours <= 0.99
@@ -134,6 +133,18 @@ def test_intervals_hold_where_few_people_are_separated_almost_perfectly(rng):
         truths = 0.97, 0, recall, 0.1 * recall / (0.1 * recall + 0.9 * (1 - recall))
         covered.append([each.low <= truth <= each.high for each, truth in zip(found, truths, strict=True)])
     assert np.mean(covered, axis=0).min() >= 0.92
+
+
+def test_overlap_weights_balance_the_covariates_and_keep_the_share_of_cases(rng):
+    labels = (np.arange(300) < 100) * 1.0
+    people = pd.DataFrame(
+        {"label": labels, "age": rng.normal(70 + 6 * labels, 7), "site": rng.choice(["2", "11", "941"], 300)}
+    )
+    design = Design.fit(people, ["age", "site"], {"site"})
+    weights, columns = Overlap.fit(people, design).weights(people), design.matrix(people)
+
+    assert_allclose(*(np.average(columns[labels == group], 0, weights[labels == group]) for group in (0, 1)), atol=2e-3)
+    assert weights[labels == 1].sum() == pytest.approx(100)
 
 
 def test_sites_that_differ_in_their_cases_leave_the_balanced_auroc_at_chance(rng):

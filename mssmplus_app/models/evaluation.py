@@ -254,9 +254,10 @@ def _rivals(key: Key) -> list[Key]:
 def _sample(people: pd.DataFrame, fold_of: np.ndarray, rules: FitRules) -> Sample:
     """The covariates of a fold only score its people; nothing is trained with them."""
     folds = [np.flatnonzero(fold_of == fold) for fold in pd.unique(fold_of)]
-    columns = tuple(people.columns.intersection([*rules.covariates, rules.batch]))
-    covariates = [rules.design(people.iloc[rows], columns).matrix(people.iloc[rows]) for rows in folds]
-    return Sample(people["label"].to_numpy(float), folds, covariates, cross_validated=len(folds) > 1)
+    covariates = people[people.columns.intersection([*rules.covariates, rules.batch])]
+    categories, degree = (*rules.categories, rules.batch or ""), max(rules.age_degree, 1)
+    labels = people["label"].to_numpy(float)
+    return Sample(labels, folds, len(folds) > 1, None if covariates.empty else covariates, categories, degree)
 
 
 def rows_by_value(people: pd.DataFrame, column: str, rules: FitRules) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from scipy.special import expit
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,43 @@ def logistic_fit(
     model = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-8)
     model.fit(padded, labels, np.ones(len(labels)) * weights)
     return model.coef_[0, :-1], float(model.intercept_[0])
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Overlap weights: a case counts 1 - p and a control p, for p the chance of being a case given the covariates.
+
+    Under these weights the two groups have the same mean of every column of the design.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> people = pd.DataFrame({"label": [1, 1, 1, 0, 0, 0], "age": [80, 75, 68, 74, 66, 60]})
+    >>> weights = Overlap.fit(people, Design.fit(people, ["age"])).weights(people)
+    >>> (weights * people["age"]).groupby(people["label"]).mean().round().tolist()
+    [71.0, 71.0]
+    """
+
+    design: Design
+    coefficients: np.ndarray
+    intercept: float
+
+    @classmethod
+    def fit(cls, people: pd.DataFrame, design: Design, penalty: float = 0.01) -> "Overlap":
+        """``people`` has the design's columns, and a ``label`` of 1 for a case and 0 for a control."""
+        if set(people["label"]) != {0, 1}:
+            raise ValueError("Overlap weights need a label of 0 or 1 for everyone, and people of both groups.")
+        return cls(design, *logistic_fit(design.matrix(people), people["label"].to_numpy(), penalty=penalty))
+
+    def chances(self, people: pd.DataFrame) -> np.ndarray:
+        """Each person's p."""
+        return expit(self.design.matrix(people) @ self.coefficients + self.intercept)
+
+    def weights(self, people: pd.DataFrame) -> np.ndarray:
+        """With mean 1 in each group, so that the share of cases stays what it is."""
+        labels = people["label"].to_numpy(int)
+        weights = np.abs(labels - self.chances(people)) + 1e-12
+        return weights * np.bincount(labels)[labels] / np.bincount(labels, weights)[labels]
 
 
 def age_design(reference: pd.DataFrame, degree: int) -> Design:

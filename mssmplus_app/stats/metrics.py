@@ -4,17 +4,18 @@ An interval comes from each person's influence on the score; for the AUROC that 
 show an error that no one made, so a score's variance is never less than its textbook formula gives.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.linalg import orth
 from scipy.optimize import brentq
-from scipy.special import expit, logit
+from scipy.special import logit
 
-from mssmplus_app.stats.design import logistic_fit
+from mssmplus_app.stats.design import Design, Overlap, logistic_fit
 
 Z = 1.96
 # In cross-validation a pair of people counts twice, once in each role. On noise that doubles a score's variance.
@@ -108,20 +109,27 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Sample:
-    """Tested people: their labels, the rows of each fold, and each fold's covariates as (n_people, n_columns)."""
+    """Tested people: their labels, the rows of each fold, and the covariates that a balanced score holds equal."""
 
     labels: np.ndarray
     folds: Sequence[np.ndarray]
-    covariates: Sequence[np.ndarray]
     cross_validated: bool
+    covariates: pd.DataFrame | None = None
+    categories: Collection[str] = ()
+    age_degree: int = 1
 
     @classmethod
     def pooled(cls, labels: np.ndarray, *, cross_validated: bool) -> "Sample":
-        return cls(labels, [np.arange(len(labels))], [np.empty((len(labels), 0))], cross_validated)
+        return cls(labels, [np.arange(len(labels))], cross_validated)
 
     @cached_property
     def unadjusted(self) -> "Sample":
-        return Sample(self.labels, self.folds, [each[:, :0] for each in self.covariates], self.cross_validated)
+        return replace(self, covariates=None)
+
+    def _design(self, rows: np.ndarray) -> tuple[pd.DataFrame, Design]:
+        assert self.covariates is not None
+        people = self.covariates.iloc[rows]
+        return people.assign(label=self.labels[rows]), Design.fit(people, people, self.categories, self.age_degree)
 
     @cached_property
     def overlap(self) -> np.ndarray:
@@ -130,12 +138,12 @@ class Sample:
         Weights from everyone would not do: what they leave over in a fold is the opposite of what its model learned.
         """
         weights = np.zeros(len(self.labels))
-        for rows, columns in zip(self.folds, self.covariates, strict=True):
+        for rows in self.folds:
             labels = self.labels[rows]
             chance = labels.mean()
-            if columns.size and 0 < chance < 1:
-                slopes, intercept = logistic_fit(columns, labels, penalty=1e-4)
-                chance = expit(columns @ slopes + intercept)
+            if self.covariates is not None and np.ptp(labels):
+                people, design = self._design(rows)
+                chance = Overlap.fit(people, design, penalty=1e-4).chances(people)  # a site of one group weighs nothing
             own = np.abs(labels - chance)
             weights[rows] = own * (own.sum() / 2 >= LEAST_OVERLAP)
         return weights
@@ -143,7 +151,9 @@ class Sample:
     @cached_property
     def bases(self) -> list[np.ndarray]:
         """Orthonormal columns for the intercept and the covariates of each fold."""
-        return [orth(np.column_stack([np.ones(len(each)), each]), 1e-9) for each in self.covariates]
+        if self.covariates is None:
+            return [np.full((len(rows), 1), len(rows) ** -0.5) for rows in self.folds]
+        return [orth(design.matrix(people, intercept=True), 1e-9) for people, design in map(self._design, self.folds)]
 
     def residuals(self, values: np.ndarray) -> np.ndarray:
         """What each fold's mean and covariates leave of the values."""
