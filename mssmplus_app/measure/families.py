@@ -75,10 +75,6 @@ class Material:
     sampling: str
     compute_lgi: bool
 
-    def __post_init__(self) -> None:
-        if isinstance(self.profiles, Profiles):  # until app/scan.py calls measure_reconstruction
-            object.__setattr__(self, "profiles", {"orig.mgz": self.profiles})
-
 
 @dataclass(frozen=True)
 class Measure:

@@ -47,6 +47,7 @@ class ScanMaps:
     template : Template
     """
 
+    reconstruction: Reconstruction
     template: Template
     quality: dict[str, Any]
     volumes: dict[str, float | None]
@@ -55,7 +56,7 @@ class ScanMaps:
     natives: tuple[NativeHemisphere, ...]
 
     def __repr__(self) -> str:
-        name, verdict = self.natives[0].reconstruction.folder.name, "passed" if self.quality["Passed"] else "failed"
+        name, verdict = self.reconstruction.folder.name, "passed" if self.quality["Passed"] else "failed"
         return f"<ScanMaps of {name} on {self.template.space}: {', '.join(self.maps)}; {verdict} quality control>"
 
     @property
@@ -72,7 +73,8 @@ class ScanMaps:
         }
         return {
             "Template": self.template.record,
-            "FreeSurferVersion": self.natives[0].reconstruction.version,
+            "Software": self.reconstruction.software,
+            "FreeSurferVersion": self.reconstruction.version,
             "VoxelSize": round(float(self.image.voxel_mm.max()), 4),
             "Volumes": self.volumes,
             "Means": means,
@@ -113,8 +115,8 @@ class ScanMaps:
 
     def describe(self, family: str, hemi: str) -> dict[str, Any]:
         """What the sidecar of one feature file says beside the ``facts``."""
-        measure, reconstruction = self.measures[family][hemi], self.natives[0].reconstruction
-        files = (_path(reconstruction, hemi, name) for name in (*measure.files, *FOR_RESAMPLING))
+        measure, reconstruction = self.measures[family][hemi], self.reconstruction
+        files = (reconstruction.file(hemi, name) for name in (*measure.files, *FOR_RESAMPLING))
         sources = [str(file.relative_to(reconstruction.folder.parent)) for file in files]
         return {"Description": FAMILIES[family].title, "Sources": sources, "Settings": dict(measure.settings)}
 
@@ -177,20 +179,17 @@ def measure_reconstruction(
 
     # The gyrification has threads of its own.
     left, right = in_threads(measure_side, (0, 1), 1 if compute_lgi else given_threads())
-    measures, verdict = _judge({name: {"L": left[name], "R": right[name]} for name in left}, natives[0])
-    verdict["Notes"] += notes
-    return ScanMaps(template, verdict, read_volumes(reconstruction.folder), measures, images["orig.mgz"], natives)
-
-
-def _path(reconstruction: Reconstruction, hemi: str, name: str) -> Path:
-    return reconstruction.folder / "mri" / name if name.endswith(".mgz") else reconstruction.file(hemi, name)
+    measures = {name: {"L": left[name], "R": right[name]} for name in left}
+    measures, verdict = _judge(measures, reconstruction.surface_holes, notes)
+    volumes = read_volumes(reconstruction.folder)
+    return ScanMaps(reconstruction, template, verdict, volumes, measures, images["orig.mgz"], natives)
 
 
 def _read_images(reconstruction: Reconstruction) -> tuple[dict[str, Volume], list[str]]:
     """Each image by its file's name, and a note on any T2w or FLAIR image that cannot be used."""
     images, notes = {}, []
     for family in (each for each in FAMILIES.values() if each.measure == "contrast"):
-        path = _path(reconstruction, "L", family.files[0])
+        path = reconstruction.file("L", family.files[0])
         if family.is_required:
             images[path.name] = Volume(*formats.read_volume(path))
         elif path.exists() or path.is_symlink():
@@ -216,7 +215,7 @@ def _measure_side(material: Material, side: Hemisphere) -> dict[str, Measure]:
         # One valid value would have filled every vertex.
         if FAMILIES[family].is_required and np.isnan(values[side.cortex.argmax()]).any():
             raise InputError(
-                f"{_path(native.reconstruction, side.hemi, measured[family].files[0])} gives no valid "
+                f"{native.reconstruction.file(side.hemi, measured[family].files[0])} gives no valid "
                 f"{FAMILIES[family].noun} anywhere in the cortex: it is blank, or does not belong to the surfaces. "
                 "Run recon-all again."
             )
@@ -228,12 +227,12 @@ def _measure_side(material: Material, side: Hemisphere) -> dict[str, Measure]:
     return measured
 
 
-def _judge(measures: Measures, native: NativeHemisphere) -> tuple[Measures, dict[str, Any]]:
+def _judge(measures: Measures, surface_holes: int | None, notes: list[str]) -> tuple[Measures, dict[str, Any]]:
     """The families that are kept, and the scan's quality. A fault in a family that few scans have costs only that."""
     required = {name: sides for name, sides in measures.items() if FAMILIES[name].is_required}
     hemispheres = [quality.worst([sides[hemi].figures for sides in required.values()]) for hemi in SIDES]
-    verdict = quality.judge(hemispheres, native.reconstruction.surface_holes)
-    kept, notes = {}, []
+    verdict = quality.judge(hemispheres, surface_holes)
+    kept, notes = {}, notes.copy()
     for name, sides in measures.items():
         family, figures = FAMILIES[name], [each.figures for each in sides.values()]
         if not family.is_required and (reasons := quality.judge(figures, checks=quality.INVERTED_CHECKS)["Reasons"]):

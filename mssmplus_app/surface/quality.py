@@ -82,12 +82,6 @@ def worst(families: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return joined | {"MissingShare": max(figures["MissingShare"] for figures in families)}
 
 
-def hemisphere_figures(
-    profiles: Profiles, cortex: np.ndarray, thickness_mm: np.ndarray, sulc: np.ndarray, template_sulc: np.ndarray
-) -> dict[str, float]:
-    return image_figures(profiles, cortex) | surface_figures(thickness_mm[cortex], sulc, template_sulc)
-
-
 def judge(
     hemispheres: Sequence[Mapping[str, float]],
     surface_holes: int | None = None,
