@@ -8,6 +8,7 @@ are converted beforehand and uncompressed, and it runs both with threads and wit
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import subprocess
@@ -23,6 +24,7 @@ from commands import command
 from nibabel import gifti
 from timing import comparison, seconds
 
+import mssmplus_app
 from mssmplus_app.features import GRAY_FRACTIONS, WHITE_DEPTHS_MM
 from mssmplus_app.io import formats
 from mssmplus_app.io.freesurfer import HEMISPHERES, Reconstruction
@@ -31,6 +33,7 @@ from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import Volume, sample_profiles, vertex_normals
 
 SUBJECTS = "derivatives/freesurfer"
+REPEATS = 3  # of Workbench and of one scan alone; the best time of each counts
 
 
 def copy_dataset(source: Path, target: Path, scans: int) -> None:
@@ -97,12 +100,13 @@ def main() -> None:
         folder = Path(scratch)
         copy_dataset(source, folder / "bids", scans)
         commands = prepare_workbench(source / SUBJECTS, folder)
+        compileall.compile_dir(Path(mssmplus_app.__file__).parent, quiet=1)  # as pip does when it installs
         command(source, folder / "first", "participant")  # compiles the loops, which happens once after installing
-        with_threads = seconds(lambda: run_workbench(commands, folder, 1, cores))
-        best = min(with_threads, seconds(lambda: run_workbench(commands, folder, cores, 1)) / cores)
+        with_threads = seconds(lambda: run_workbench(commands, folder, 1, cores), REPEATS)
+        best = min(with_threads, seconds(lambda: run_workbench(commands, folder, cores, 1), REPEATS) / cores)
         ours = {
             f"A scan of {scans}": command(folder / "bids", folder / "many", "participant").seconds / scans,
-            "One scan alone": command(source, folder / "one", "participant").seconds,
+            "One scan alone": min(command(source, folder / f"one{n}", "participant").seconds for n in range(REPEATS)),
         }
     print(comparison([(work, "Workbench at its best", best, time_s) for work, time_s in ours.items()]))
 

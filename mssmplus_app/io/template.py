@@ -7,15 +7,18 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import sparse
 
 from mssmplus_app.features import SPACES
 from mssmplus_app.io import formats
 from mssmplus_app.io.freesurfer import HEMISPHERES
 from mssmplus_app.messages import Exit, InputError
 from mssmplus_app.surface.mesh import Mesh
+
+if TYPE_CHECKING:
+    from scipy import sparse
 
 NOT_CORTEX = {"unknown", "corpuscallosum", "???", "medial_wall"}
 FREESURFER_FILES = {
@@ -83,7 +86,7 @@ class Hemisphere:
         return self.regions >= 0
 
     @cached_property
-    def cortex_adjacency(self) -> sparse.csr_array:
+    def cortex_adjacency(self) -> "sparse.csr_array":
         return self.white.adjacency[self.cortex][:, self.cortex]
 
     @cached_property
