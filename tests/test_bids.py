@@ -35,11 +35,23 @@ def stems(scans):
         (["_acq-MPRAGE"], ["_acq-flash", "_ce-gad"]),
         (["_acq-x_part-mag"], ["_acq-x_part-phase"]),
         (["_acq-a_run-1", "_acq-a_run-2"], ["_acq-a_rec-norm_run-1", "_acq-b"]),
+        (["_rec-rms"], ["_echo-1", "_echo-2"]),
+        (["_acq-uni"], ["_acq-inv1", "_acq-inv2"]),
+        (["_acq-mprageHighres"], ["_acq-localizer", "_acq-flash", "_acq-AAHeadScout"]),
+        (["_acq-spgr"], ["_acq-mp2rage", "_acq-UNIDEN"]),
     ],
 )
-def test_all_runs_of_the_plainest_acquisition(tmp_path, chosen, others):
+def test_all_runs_of_the_plainest_acquisition(tmp_path, caplog, chosen, others):
     add(tmp_path, *(f"sub-01{entities}" for entities in others + chosen))
     assert stems(find(tmp_path)[0]) == [f"sub-01{entities}" for entities in chosen]
+    assert ("Only the alphabet chose" in caplog.text) == ("_acq-b" in others)
+    assert ("noisy background" in caplog.text) == ("_acq-uni" in chosen or "_acq-mp2rage" in others)
+
+
+def test_a_visit_with_only_mp2rage_says_why_it_is_skipped(tmp_path):
+    add(tmp_path, "sub-01")
+    add(tmp_path, "sub-02", ending="_UNIT1.nii.gz")
+    assert "MP2RAGE images have a noisy background" in find(tmp_path)[1][0]
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ import pytest
 
 from mssmplus_app.io import formats
 
+PARTIAL = {"sub-1.html", "index.html", "index.js"}  # these may rightly show only some of the scans
+
 
 @pytest.fixture
 def expected(study):
@@ -27,10 +29,10 @@ def expected(study):
 
 def assert_nothing_false(study, expected):
     visible = {name: content for name, content in study.results().items() if "/." not in f"/{name}"}
-    for name in visible.keys() - {"sub-1.html"}:  # which may rightly show one session only
+    for name in visible.keys() - PARTIAL:
         assert visible[name] == expected[name], name
     for anat in study.output.glob("sub-*/**/anat"):
-        assert len(list(anat.glob("sub-*"))) == 24
+        assert len(list(anat.iterdir())) == sum(name.startswith("sub-2/anat/") for name in expected)
 
 
 def test_eight_array_jobs_give_the_files_of_a_serial_run(study, expected):
@@ -54,7 +56,7 @@ def test_kills_at_random_moments_leave_nothing_false_and_no_orphan(study, expect
         assert len(descendants) >= 2 or nprocs == 1
         wait_until(lambda descendants=descendants: have_ended(descendants))
         for name, content in study.results().items():
-            assert "/." in f"/{name}" or name == "sub-1.html" or content == expected[name]
+            assert "/." in f"/{name}" or name in PARTIAL or content == expected[name]
     assert study.run() == 0
     assert expected.items() <= study.results().items()
     assert not list(study.output.rglob(".anat.[df]*"))
@@ -92,7 +94,7 @@ def test_a_full_disk_is_named_and_a_rerun_finishes(study, expected, monkeypatch,
     write_maps = formats.write_maps
     with monkeypatch.context() as patch:
         patch.setattr(formats, "write_maps", fill_up)
-        assert study.run() == 1
+        assert study.run() == 74
     assert "sub-3, sub-4: [Errno 28] No space left" in capsys.readouterr().err
     assert_nothing_false(study, expected)
     assert study.run() == 0 and study.results() == expected
@@ -103,7 +105,7 @@ def test_a_quota_on_every_file_gives_no_traceback(study, expected):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     run = subprocess.run(study.command(), preexec_fn=limit, capture_output=True, text=True)
-    assert run.returncode and "free space" in run.stderr and "Traceback" not in run.stderr
+    assert run.returncode == 74 and "free space" in run.stderr and "Traceback" not in run.stderr
     assert not study.measured()
 
 

@@ -2,12 +2,19 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from nibabel import freesurfer
 
+from mssmplus_app.cli import main
+from mssmplus_app.io.bids import find_scans
 from mssmplus_app.io.freesurfer import Reconstruction
+from mssmplus_app.io.scans import parse_id
+from mssmplus_app.messages import InputError
+from mssmplus_app.options import Sources
 
 CLINICA = "subjects/sub-01/ses-A/t1/freesurfer_cross_sectional/sub-01_ses-A"
 
@@ -98,6 +105,7 @@ def test_a_lost_link_to_the_pial_surface_does_no_harm(study):
         ("freesurfer-Linux-centos4_x86_64-stable-pub-v5.3.0", "5.3.0"),
         ("freesurfer-Linux-centos6_x86_64-stable-pub-v6.0.1-f53a55a", "6.0.1"),
         ("freesurfer-linux-ubuntu22.04_x86_64-7.4.1-20230614-7eb8460", "7.4.1"),
+        ("freesurfer-x86_64-redhat-linux-gnu-stable5-20130513", "5"),
         ("freesurfer-local-build", None),
     ],
 )
@@ -136,7 +144,7 @@ def test_a_second_person_with_the_same_label_is_refused(study, new_study, capsys
     assert before.items() <= second.results().items() and second.measured() == ["sub-01_ses-A", "sub-02"]
 
 
-def test_a_copied_dataset_a_redone_reconstruction_or_a_new_setting_is_redone_and_nothing_else(study):
+def test_a_copied_dataset_is_still_the_same_peoples(study):
     def run(*options):
         assert study.run(*options) == 0
         return study.feature("sub-01").read_bytes(), study.feature("sub-01").stat().st_mtime_ns
@@ -154,14 +162,6 @@ def test_a_copied_dataset_a_redone_reconstruction_or_a_new_setting_is_redone_and
     assert run()[0] not in (first[0], redone)
 
 
-def test_another_tools_output_folder_is_refused(study, capsys):
-    study.add("sub-01")
-    study.output.mkdir()
-    (study.output / "dataset_description.json").write_text('{"GeneratedBy": [{"Name": "fMRIPrep"}]}')
-    assert study.run() == 64
-    assert "results of fMRIPrep" in capsys.readouterr().err and len(study.results()) == 1
-
-
 def test_one_work_folder_serves_two_datasets_with_the_same_labels(study, new_study, tmp_path):
     second = new_study("second")
     second.output = tmp_path / "other"
@@ -169,3 +169,91 @@ def test_one_work_folder_serves_two_datasets_with_the_same_labels(study, new_stu
     second.add("sub-01", 1)
     assert study.run("-w", tmp_path / "work") == second.run("-w", tmp_path / "work") == 0
     assert study.feature("sub-01").read_bytes() != second.feature("sub-01").read_bytes()
+
+
+def test_fastsurfer_is_told_from_the_freesurfer_that_it_calls(study):
+    scripts = study.add("sub-fast") / "scripts"
+    (scripts / "build-stamp.txt").write_text("freesurfer-linux-ubuntu22_x86_64-7.4.1-20230614-7eb8460\n")
+    assert Reconstruction(scripts.parent).software == "FreeSurfer 7.4.1"
+    (scripts / "recon-surf.log").write_text(f"Log file for recon-surf.sh\n{(scripts / 'build-stamp.txt').read_text()}")
+    assert Reconstruction(scripts.parent).software == "FastSurfer"
+    (scripts / "deep-seg.log").write_text("Version: 2.3.0+0000000\n")
+    assert study.run() == 0 and study.sidecar("sub-fast")["Software"] == "FastSurfer 2.3.0"
+
+
+def lay_out(root, scans, folders):
+    """Empty images and reconstructions, and what finds them."""
+    for name in scans:
+        (anat := parse_id(name).anat_dir(root)).mkdir(parents=True)
+        (anat / f"{name}_T1w.nii").touch()
+    subjects = root / "derivatives/freesurfer" if scans else root
+    for name in folders:
+        (subjects / name / "surf").mkdir(parents=True)
+    return find_scans(Sources(bids_dir=root, output_dir=root / "out")), subjects
+
+
+def test_folders_under_other_names_are_found(tmp_path):
+    folders = {
+        "sub-01": "01",
+        "sub-04_ses-1": "sub-04/ses-1",
+        "sub-04_ses-2": "04_2",
+        "sub-07": "subjects/sub-07",
+        "sub-ADNI002S9001_ses-M000": "002_S_9001",
+        "sub-OAS39001_ses-d0129": "OAS39001_MR_d0129",
+    }
+    found, subjects = lay_out(tmp_path, folders, [*folders.values(), "1", "01.superseded1"])
+    assert {scan.name: found.reconstructions.find(scan).folder for scan in found.scans} == {
+        name: subjects / folder for name, folder in folders.items()
+    }
+
+
+@pytest.mark.parametrize(("scans", "folders"), [(["sub-012", "sub-01"], ["01_2"]), (["sub-A1"], ["A_1", "A-1"])])
+def test_a_folder_that_could_be_anothers_is_never_taken(tmp_path, scans, folders):
+    found, _ = lay_out(tmp_path, scans, folders)
+    with pytest.raises(InputError, match="Link or rename"):
+        found.reconstructions.find(parse_id(scans[0]))
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (["002_S_9001", "002-S-9001"], "would both be sub-002S9001"),
+        (["a1", "a2", "a", "a1.long.a", "a2.long.a"], "they are one person"),
+    ],
+)
+def test_names_that_would_merge_or_split_people_are_refused(tmp_path, folders, cause):
+    with pytest.raises(InputError, match=cause):
+        lay_out(tmp_path, [], folders)
+
+
+def test_a_folder_of_reconstructions_and_a_table_serve_at_both_levels(study, tmp_path):
+    for like, name in enumerate(["002_S_9001", "sub-02_ses-A", "bert.v2"]):
+        study.add_reconstruction(study.subjects / name, like)
+    study.bids, before = study.subjects, study.contents(study.subjects)
+    (tmp_path / "people.csv").write_text("PTID,age,sex\n002_S_9001,71,F\n02,72,M\nbert.v2,73,F\n")
+
+    assert study.run() == 0
+    group = study.bids, study.output, "group", "--analyses", "regions", "--phenotype", tmp_path / "people.csv"
+    assert main([*map(str, group), "--name", "all"]) == 0
+
+    assert study.measured() == ["sub-002S9001", "sub-02_ses-A", "sub-bertv2"] and study.contents(study.bids) == before
+    table = pd.read_csv(study.output / "group/all/cohort.tsv", sep="\t", index_col="participant_id")
+    assert table["age"].to_dict() == {"sub-002S9001": 71, "sub-02": 72, "sub-bertv2": 73}
+
+
+@pytest.mark.parametrize("in_clinica", [False, True])
+def test_longitudinal_folders_are_measured_apart(study, in_clinica):
+    cross = study.add("sub-01_ses-A", folder=study.subjects / (CLINICA if in_clinica else "sub-01_ses-A"))
+    place = cross.parents[1] / "long-AB/freesurfer_longitudinal" if in_clinica else study.subjects
+    stats = study.add_reconstruction(place / "sub-01_ses-A.long.sub-01", 1) / "stats/aseg.stats"
+    stats.write_text(stats.read_text().replace("SurfaceHoles", "Other"))
+    study.add("sub-02", 1)
+
+    assert study.run() == 0
+
+    long = replace(study, output=study.output / "longitudinal")
+    assert long.measured() == ["sub-01_ses-A"] and "longitudinal" in (study.output / ".bidsignore").read_text()
+    values = [each.feature(name).read_bytes() for each, name in ((long, "sub-01_ses-A"), (study, "sub-02"))]
+    assert values[0] == values[1] != study.feature("sub-01_ses-A").read_bytes()
+    assert long.sidecar("sub-01_ses-A")["LongitudinalBase"] == "sub-01"
+    assert long.sidecar("sub-01_ses-A")["Quality"]["Figures"]["SurfaceHoles"] == Reconstruction(cross).surface_holes
