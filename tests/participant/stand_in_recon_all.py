@@ -27,7 +27,7 @@ def require(condition, message):
 
 def grid(image):
     """Sizes and voxel sizes, from the NIfTI header."""
-    header = gzip.open(image).read(348)
+    header = gzip.decompress(Path(image).read_bytes())
     dimensions, *sizes = struct.unpack_from("<5h", header, 40)
     require(dimensions == 3 or sizes[3] == 1, "input(s) cannot have multiple frames!")
     return *sizes[:3], *struct.unpack_from("<3f", header, 80)
