@@ -127,7 +127,7 @@ class Job:
     write: Callable[[Path], None]
     receipt: str = RECEIPT
     digests: Digests | None = None
-    made_from: Mapping[str, str] = field(default_factory=dict)
+    made_from: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def is_done(self) -> bool:
         return is_finished(self.folder, self.fingerprint, self.receipt, self.digests)
