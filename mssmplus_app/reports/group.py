@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -104,8 +105,10 @@ SECTIONS: tuple[tuple[str, str, Callable[[Results], Blocks]], ...] = (
 
 def write_group_report(folder: Path, template: Template) -> None:
     """Make ``report.html``, ``figures`` and ``methods.txt``."""
-    results = Results(folder, template)
-    with plot_style():
+    with plot_style(), ThreadPoolExecutor(1) as saver:
+        results = Results(folder, template, saver)
         sections = {title: list(write(results)) for title, needed, write in SECTIONS if results.has(needed)}
+    for each in results.saved:
+        each.result()
     page = render("group.html", results=results, sections={title: each for title, each in sections.items() if each})
     write_text(folder / "report.html", page)

@@ -181,14 +181,14 @@ def trajectories(panels: Mapping[str, pd.DataFrame], colours: Mapping[str, str],
 def ranges(panels: Mapping[str, pd.DataFrame], groups: pd.Series, colours: Mapping[str, str]) -> Figure:
     """A row for each column of the panels' tables, with each group's median and quartiles."""
     names, palette = next(iter(panels.values())).columns, _palette(groups, colours)
-    figure, every = _panels(len(panels), 1 + 0.19 * len(names), sharey=True)
+    figure, every = _panels(len(panels), 1 + 0.19 * len(names))
     for axes, (title, table) in zip(every, panels.items(), strict=True):
         for position, (group, own) in enumerate(table.groupby(groups)):
             low, median, high = own.quantile([0.25, 0.5, 0.75]).to_numpy()
             rows = np.arange(len(names)) + 0.3 * (position - (len(palette) - 1) / 2)
             axes.hlines(rows, low, high, color=palette[group], linewidth=1)
             axes.plot(median, rows, "o", color=palette[group], markersize=3.5)
-        axes.set(title=_wrapped(title, 48), ylim=(len(names) - 0.4, -0.6))
+        axes.set(title=_wrapped(title, 48), ylim=(len(names) - 0.4, -0.6), yticks=[])
         axes.grid(axis="x", color="#eef1f4")
         axes.set_axisbelow(True)
     every[0].set_yticks(range(len(names)), [plain(name) for name in names])

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -24,7 +25,7 @@ from mssmplus_app.reports.plots import CASE_COLOUR, CONTROL_COLOUR, FAINT
 from mssmplus_app.reports.wording import Phrases
 
 TEXT_COLUMNS = ("group", "note", "warning", "direction", "regions", "peak_region", "region", "outlier", "compared_with")
-PRINT_DPI = 300
+PNG_OPTIONS: dict[str, Any] = {"dpi": (300, 300), "compress_level": 2}
 MOST_EMBEDDED_BYTES = 1_000_000  # of one table; mail servers refuse large pages
 LONG = 30  # rows, beyond which a table scrolls
 
@@ -100,8 +101,11 @@ Blocks = Iterator[Finding | Headline | Text | Figure | Table | Viewer | Referenc
 
 
 class Results:
-    def __init__(self, folder: Path, template: Template) -> None:
-        self.folder, self.template = folder, template
+    """``saver`` compresses the brain pictures while the plots are drawn; ``saved`` tells how that went."""
+
+    def __init__(self, folder: Path, template: Template, saver: Executor) -> None:
+        self.folder, self.template, self._saver = folder, template, saver
+        self.saved: list[Future] = []
         self.facts: dict[str, Any] = read_json(folder / "analysis.json")
         self.settings: dict[str, Any] = self.facts["settings"]
         self.question = Phrases(self.facts["question"])
@@ -157,8 +161,9 @@ class Results:
         """Save a picture for print, and return its block for the page."""
         (folder := self.folder / "figures").mkdir(exist_ok=True)
         if isinstance(picture, Image.Image):
-            picture.save(folder / f"{name}.png", dpi=(PRINT_DPI, PRINT_DPI), compress_level=1)
-            return Figure(title, caption, data_uri(picture), f"{name}.jpg", **placing)
+            block = Figure(title, caption, data_uri(picture), f"{name}.jpg", **placing)
+            self.saved.append(self._saver.submit(picture.save, folder / f"{name}.png", **PNG_OPTIONS))
+            return block
         picture.savefig(path := folder / f"{name}.svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
         return Figure(title, caption, data_uri(path.read_bytes(), "image/svg+xml"), path.name, **placing)
 
