@@ -33,12 +33,12 @@ class Recipe:
     mlp: int = 48
     dropout: float = 0.0
 
-    learning_rate: float = 1e-2
+    learning_rate: float = 5e-3
     weight_decay: float = 0.01
     batch_size: int = 32
     tokens_per_step: int = 32  # a training step reads so many, drawn at random; 0 for all
-    epochs: int = 20
-    patience: int = 10
+    epochs: int = 15
+    patience: int = 5
     min_validation: int = 50  # with fewer validation people their loss is noise, and the last epoch is kept
 
     def tokens_read(self, n_patches: int) -> int:
@@ -57,6 +57,7 @@ PLAIN = Recipe(
     batch_size=16,
     tokens_per_step=512,
     epochs=30,
+    patience=10,
 )
 
 

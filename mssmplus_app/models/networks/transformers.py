@@ -7,6 +7,8 @@ from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.recipes import Recipe
 
 GAIN_RATE = 30  # gains must move much further than other weights in the same few steps
+SHARPNESS = 4
+COMMON_SHARE = 0.8  # of a person's mean, taken out of their tokens: whole it would drown what differs between places
 
 
 class Block(nn.Module):
@@ -88,6 +90,11 @@ class SVViT(nn.Module):
         self.encoder, self.prior = Encoder(recipe), nn.Buffer(torch.zeros(len(patches)))
         self.tokens_per_step = recipe.tokens_read(len(patches))
         self.regions = Regions(patches, recipe) if recipe.context == "regions" else None
+        if self.regions is not None:
+            # Attention that starts out even has next to no gradient, and a short training may never get going.
+            for block in self.encoder.blocks.children():
+                block.get_parameter("query.weight").data *= SHARPNESS
+            self.encoder.head.get_parameter("1.weight").data /= SHARPNESS
 
     def forward(self, scores: Tensor) -> Tensor:
         drawn, scores = self.draw(), self.by_patch(scores)
@@ -105,6 +112,8 @@ class SVViT(nn.Module):
         return torch.randperm(len(self.prior))[: self.tokens_per_step].to(self.prior.device)
 
     def by_patch(self, scores: Tensor) -> Tensor:
+        if self.regions is not None:
+            scores = scores - COMMON_SHARE * scores.mean(1, keepdim=True)
         if self.members is None:
             return scores
         return nn.functional.pad(scores[..., 0], (0, 1))[:, self.members]  # the padding, -1, reads the added 0
