@@ -19,6 +19,7 @@ from mssmplus_app.io.scans import Scan
 from mssmplus_app.io.template import Template
 from mssmplus_app.measure.reconstruction import measure_reconstruction
 from mssmplus_app.reports.participant import section_name, write_report, write_section
+from mssmplus_app.work.environment import without_compiler
 from mssmplus_app.work.jobs import Digests, Job, files_of, fingerprint, outdated, stamp, withdraw
 from mssmplus_app.work.resources import GB, Cost
 
@@ -89,7 +90,7 @@ class Measurement:
             return job.is_done() and not outdated(self.folder, inputs)
 
     def run(self) -> None:
-        with self.digests:
+        with self.digests, without_compiler():
             job, inputs = self._job()
             withdraw_outdated(self.folder, inputs)
             job.run()
@@ -122,7 +123,7 @@ class Measurement:
         result = measure_reconstruction(
             recon.folder, self.template, sampling=self.sampling, compute_lgi=self.compute_lgi
         )
-        record = {**self.provenance, "Software": recon.software, **result.facts}
+        record = {**self.provenance, **result.facts}
         record |= {"LongitudinalBase": recon.base} if recon.base else {}
         for family, sides in result.maps.items():
             for hemi, values in sides.items():

@@ -23,6 +23,7 @@ def render(template_name: str, /, **context: Any) -> str:
 def environment() -> jinja2.Environment:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("mssmplus_app.reports"),
+        bytecode_cache=jinja2.FileSystemBytecodeCache(),  # compiling the templates takes a tenth of one scan's run
         autoescape=jinja2.select_autoescape(disabled_extensions=["txt"], default=True),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

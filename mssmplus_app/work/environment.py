@@ -6,8 +6,10 @@ import os
 import shutil
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 PRECOMPILED = Path(sys.prefix, "share/mssmplus/numba")  # only an image has it, from deploy/precompile.py
 # The levels of x86-64 for which it holds loops, best first, with the flags that a processor needs for each.
@@ -37,6 +39,30 @@ def isolate() -> None:
 def end_quickly() -> None:
     """For a process of our own. At its end, Python would spend half a second looking for cycles in the libraries."""
     atexit.register(gc.freeze)
+    gc.set_threshold(20_000)  # importing them would start hundreds of such searches
+
+
+@contextmanager
+def without_compiler() -> Iterator[None]:
+    """Let numba fetch loops from its cache without first importing its compiler, which takes longer than a scan.
+
+    Plain loops over arrays need only numba's runtime. A loop that is not in the cache is compiled as always.
+    """
+    from numba.core.caching import Cache
+    from numba.core.runtime import rtsys
+
+    def load_overload(cache: Any, signature: Any, context: Any) -> Any:
+        context.refresh = lambda: rtsys.initialize(context)
+        try:
+            return original(cache, signature, context)
+        finally:
+            del context.refresh
+
+    original, Cache.load_overload = Cache.load_overload, load_overload  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Cache.load_overload = original  # type: ignore[method-assign]
 
 
 def compile_for(processor: str, cache: Path) -> dict[str, str]:

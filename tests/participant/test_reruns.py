@@ -92,7 +92,8 @@ def test_gyrification_is_kept_by_a_plain_run_and_follows_the_surface(study, monk
     study.add_reconstruction(study.subjects / "sub-01", 1)
     assert study.run() == 0 and lgi.read_bytes() != first
     (study.subjects / "sub-01/surf/lh.pial").unlink()
-    assert study.run() == 0 and not lgi.exists()
+    assert study.run() == 0
+    assert study.sidecar("sub-01", "desc-lgi_morph")["Settings"] == {"Method": "FreeSurfer"}  # from pial_lgi
 
 
 def test_edits_to_the_description_are_kept(study):
