@@ -116,7 +116,7 @@ def jacobian(family: Family, material: Material) -> Measure:
 
 def gyrification(family: Family, material: Material) -> Measure | None:
     if not material.compute_lgi:
-        return stored(family, material, ModelSpec="FreeSurfer")
+        return stored(family, material, Method="FreeSurfer")
     from mssmplus_app.surface.gyrification import local_gyrification  # few runs need its libraries
 
     try:

@@ -79,6 +79,7 @@ class ScanMaps:
             "Volumes": self.volumes,
             "Means": means,
             "Quality": self.quality,
+            **({"LongitudinalBase": base} if (base := self.reconstruction.base) else {}),
         }
 
     def get_map(self, name: str) -> np.ndarray:

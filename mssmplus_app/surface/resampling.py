@@ -72,7 +72,6 @@ def fill_holes(values: np.ndarray, holes: np.ndarray, usable: np.ndarray, sphere
     donors = np.flatnonzero(usable & ~holes & ~np.isnan(values).any(axis=1))
     donors = donors[:: 1 + len(donors) // 4000]
     if not donors.size:
-        values[holes] = np.nan
         return
     ranks = np.arange(1 + int(DONOR_SHARE * len(donors))) + 1
     nearby = KDTree(sphere.coordinates[donors]).query(sphere.coordinates[holes], ranks)[1]
