@@ -133,7 +133,7 @@ def _frame(hemi: str, view: str) -> np.ndarray:
     return np.array([np.cross(up, eye), -up, eye])
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def _rasterise(
     screen: np.ndarray,
     faces: np.ndarray,
@@ -165,7 +165,7 @@ def _rasterise(
                         corners[y, x, corner], weights[y, x, corner] = first_vertex + faces[face, corner], weight
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def _shade_into(
     canvas: np.ndarray, pixels: np.ndarray, palette: np.ndarray, entries: np.ndarray, shade: np.ndarray
 ) -> None:

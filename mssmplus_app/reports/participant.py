@@ -1,5 +1,6 @@
 """A person's report. Each scan's job leaves a section beside its features, and the page joins all that there are."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import product
@@ -24,6 +25,7 @@ from mssmplus_app.reports.page import jpeg, render, write_changed
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.quality import CHECKS
 from mssmplus_app.surface.sampling import Volume, vertex_normals
+from mssmplus_app.threads import given_threads, in_threads
 
 MAP_WIDTH = 1200
 PREDICTION = "prediction"  # names a section, as the spaces do
@@ -66,25 +68,28 @@ def write_section(
     maps: Mapping[str, Mapping[str, np.ndarray]],
 ) -> None:
     """``record`` is what the sidecars share; ``maps`` are (n_vertices, n_maps), by family and hemisphere."""
+    halves = (
+        lambda: _surface_figure(path.parent, scan, volume, natives),
+        lambda: {"figures": [_map_figure(family, values, template) for family, values in maps.items()]},
+    )
+    surfaces, features = in_threads(operator.call, halves, given_threads())
+    write_text(path, render("scan.html", scan=scan, record=record, checks=CHECKS, **surfaces, **features))
+
+
+def _surface_figure(folder: Path, scan: Scan, volume: Volume, natives: Sequence[NativeHemisphere]) -> dict[str, Any]:
     try:
         pials, pial_is_estimated = [native.surface("pial") for native in natives], False
     except InputError:  # the features do not need it
         pials, pial_is_estimated = [_estimate_pial(native) for native in natives], True
     slices, outlines = draw_slices(volume, [native.white for native in natives], pials)
-    slices_file, outlines_file = (path.with_name(scan.name + ending) for ending in PICTURE_ENDINGS)
+    slices_file, outlines_file = (folder / f"{scan.name}{ending}" for ending in PICTURE_ENDINGS)
     slices_file.write_bytes(jpeg(slices, 92))
     outlines.save(outlines_file, compress_level=3)
-    section = render(
-        "scan.html",
-        scan=scan,
-        record=record,
-        checks=CHECKS,
-        slices=slices_file.read_bytes(),
-        outlines=outlines_file.read_bytes(),
-        pial_is_estimated=pial_is_estimated,
-        figures=[_map_figure(family, values, template) for family, values in maps.items()],
-    )
-    write_text(path, section)
+    return {
+        "slices": slices_file.read_bytes(),
+        "outlines": outlines_file.read_bytes(),
+        "pial_is_estimated": pial_is_estimated,
+    }
 
 
 def _estimate_pial(native: NativeHemisphere) -> Mesh:
@@ -165,7 +170,7 @@ def _mosaic(tiles: Sequence[np.ndarray]) -> np.ndarray:
     return np.block([upright[start : start + COLUMNS] for start in range(0, len(tiles), COLUMNS)])
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def _trace(points: np.ndarray, faces: np.ndarray, axis: int, level: float, outline: np.ndarray, colour: int) -> None:
     """Mark the pixels in which the faces cross a plane."""
     across, up = int(axis == 0), 2 - int(axis == 2)

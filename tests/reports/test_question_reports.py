@@ -16,7 +16,14 @@ MAPS, LINEAR = (*THICKNESS, "--analyses", "maps"), (*THICKNESS, "--models", "lin
 def root(tmp_path_factory, template):
     root = tmp_path_factory.mktemp("questions")
     scenario = Scenario(
-        people=110, effect=3, case_share=0.3, mci_share=0.35, visits=4, yearly_change=0.4, apoe_effect=1.5
+        people=110,
+        effect=3,
+        case_share=0.3,
+        mci_share=0.35,
+        visits=4,
+        yearly_change=0.4,
+        apoe_effect=1.5,
+        converters=0.5,
     )
     write_cohort(Simulation(template, scenario), root / "bids", root / "out", ["thickness"])
     return root
@@ -54,11 +61,11 @@ def root(tmp_path_factory, template):
             "usable visits.*least-squares slope",
         ),
         (
-            ("--converts", "MCI", "AD", "--within", 2, *LINEAR, "--analyses", "classify"),
-            "Conversion from MCI to AD within 2 years",
+            ("--converts", "MCI", "AD", "--within", 3, *LINEAR, "--analyses", "classify"),
+            "Conversion from MCI to AD within 3 years",
             "MCI converters from stable MCI",
             {"classification_curves"},
-            "diagnosed AD within 2 years",
+            "diagnosed AD within 3 years",
         ),
     ],
     ids=["outcome", "trend", "interaction", "change", "conversion"],
