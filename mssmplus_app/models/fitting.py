@@ -96,7 +96,8 @@ def fit(fold_folder: Path, method: ModelSpec, features: StoredFeatures, device: 
     bfloat16 = method.is_network and has_fast_bfloat16(place, method.recipe.tokens_read(len(patches)))
     chain, reading, tested = fitted.chain, fitted.tested, people.iloc[fold.split.test]
     assert reading
-    maps = {name: group_means(tested, fold.protocol) @ values for name, values in reading.explanations.items()}
+    shares = group_means(tested, fold.protocol)
+    maps = {name: shares @ values for name, values in reading.explanations.items()}
     combined = reading.through(fitted.baseline, tested).logits if fitted.baseline else None
     training = fitted.history, fitted.network_weight, fitted.failed
     save_result(

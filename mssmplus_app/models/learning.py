@@ -116,9 +116,9 @@ class _Learner:
         plain, pools = self.rules.published, []
         if not plain and standard.shape[1] == len(self.patches):
             pools = [self.patches.region_means(bilateral=both) for both in (False, True)]
-        factors = [_scaling(pool @ standard, held)[1] * (pool.shape[1] / len(pool)) ** 0.5 for pool in pools]
-        pooled = [pool @ standard * factor for pool, factor in zip(pools, factors, strict=True)]
-        columns = (torch.cat([standard, *pooled], 1) if pools else standard).mul_(scales)
+        pooled = [torch.einsum("rp,npc->nrc", pool, standard).contiguous() for pool in pools]
+        factors = [_scaling(each.clone(), held)[1] * (standard.shape[1] / each.shape[1]) ** 0.5 for each in pooled]
+        columns = (torch.cat([standard, *map(torch.mul, pooled, factors)], 1) if pools else standard).mul_(scales)
         ridge = fit_ridge(columns.flatten(1), self.labels, self.weights, self.outcome, held=held, by_evidence=not plain)
         own, *of_pools = (ridge.coefficients.view(-1, len(scales)) * scales).split(
             [standard.shape[1], *map(len, pools)]

@@ -107,7 +107,11 @@ CONVOLUTIONAL = replace(RIVAL, width=16, dropout=0.5)
 MODELS = {
     "sv-vit": Model("SV-ViT", "transformers:SVViT", published=PUBLISHED, is_transformer=True),
     "sv-vit-regional": Model(
-        "Regional SV-ViT", "transformers:RegionalSVViT", published=with_published_pls(PLAIN), is_transformer=True
+        "Regional SV-ViT",
+        "transformers:RegionalSVViT",
+        Recipe(epochs=25),
+        with_published_pls(PLAIN),
+        is_transformer=True,
     ),
     "sit": Model("SiT", "rivals:SiT", SIT, is_transformer=True),
     "spiralnet": Model("SpiralNet++", "rivals:spiralnet", replace(CONVOLUTIONAL, learning_rate=5e-4)),

@@ -10,7 +10,7 @@ from torch import Tensor
 from mssmplus_app.models.outcomes import CLASSES, Outcome
 from mssmplus_app.stats.design import HeldEqual
 from mssmplus_app.stats.streaming import spans
-from mssmplus_app.stats.tensors import as_float32, product
+from mssmplus_app.stats.tensors import as_float32
 
 PENALTIES = np.logspace(-2, 3, 16)  # times the mean squared length of a person's inputs
 COLUMNS_AT_ONCE = 2**14
@@ -91,7 +91,7 @@ def _principal_axes(parts: Iterable[Tensor], n_rows: int, n_columns: int) -> tup
     if n_columns >= n_rows:
         gram = torch.zeros(n_rows, n_rows)
         for part in parts:
-            gram += product(part, part)
+            gram += torch.from_numpy(part.numpy() @ part.numpy().T)  # NumPy computes only one triangle
         spectrum, vectors = torch.linalg.eigh(gram)
     else:
         whole = torch.cat(list(parts), dim=1)

@@ -1,5 +1,6 @@
 """Covariates as numbers, and the ways to hold them equal."""
 
+import warnings
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
@@ -125,11 +126,13 @@ def logistic_fit(
     columns: np.ndarray, labels: np.ndarray, weights: np.ndarray | float = 1.0, penalty: float = 0.01
 ) -> tuple[np.ndarray, float]:
     """The coefficients and intercept of a logistic model, whose squared coefficients cost ``penalty`` / 2."""
-    from sklearn.linear_model import LogisticRegression  # the import takes a second
+    from sklearn.exceptions import ConvergenceWarning  # these imports take a second
+    from sklearn.linear_model import LogisticRegression
 
     padded = np.column_stack([columns, np.zeros(len(labels))])  # scikit-learn wants at least one column
     model = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-8)
-    model.fit(padded, labels, np.ones(len(labels)) * weights)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # it warns if it starts at the optimum
+        model.fit(padded, labels, np.ones(len(labels)) * weights)
     return model.coef_[0, :-1], float(model.intercept_[0])
 
 

@@ -126,7 +126,9 @@ class SVViT(nn.Module):
 
     def summaries(self, scores: Tensor) -> Tensor | None:
         """A token for each region, from all of its supervertices, whichever of them were drawn."""
-        return None if self.regions is None else self.embed(self.regions.mean @ scores) + self.regions.position
+        if self.regions is None:
+            return None
+        return self.embed(torch.einsum("rp,bpc->brc", self.regions.mean, scores)) + self.regions.position
 
 
 class Regions(nn.Module):
