@@ -81,6 +81,8 @@ def test_coefficients_give_the_maps_own_statistics_and_clusters(side, masks, smo
     assert_array_equal(results["both"].tested, masks[:, 1])
     for name, result in results.items():
         assert_allclose(result.r2, expected[name].r2, atol=1e-4)
-        assert np.isclose(result.null_areas, expected[name].null_areas).mean() > 0.95
-        assert np.mean(result.p_corrected == expected[name].p_corrected) > 0.999
+        # The random labellings are tested on a sketch, which leaves out 1% of the maps' spread.
+        assert np.median(np.abs(result.null_areas - expected[name].null_areas)) < 0.01 * result.null_areas.mean()
+        assert np.mean(np.abs(result.p_permutation - expected[name].p_permutation)) < 0.005
+        assert np.mean((result.p_corrected <= 0.05) == (expected[name].p_corrected <= 0.05)) > 0.999
         assert (result.p_corrected <= 0.05).any()

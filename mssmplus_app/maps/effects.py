@@ -89,7 +89,6 @@ def map_effect(source: Cohort | Question, **options: Any) -> "Effect":
         "people": len(test.rows),
         "effective_people": round(design.effective_people, 1),
         "covariates": question.held_equal_names,
-        "permuted_within": [],
         "balanced_families": test.balanced,
         "correction": how.correction,
         "randomization": design.randomization,
@@ -207,7 +206,7 @@ class Effect:
             numbers = self._numbers(name)
             sides, names = self.template.to_meshes(numbers), [f"cluster {at + 1}" for at in range(numbers.max())]
             for hemi, path in surface_paths(folder, self.template, f"desc-{name}_dseg.label").items():
-                write_labels(path, hemi, sides[hemi], names)
+                write_labels(path, hemi, sides[hemi], names, title=f"{name} clusters")
         write_table(folder / "clusters.tsv", self.clusters)
         write_table(folder / "summary.tsv", self.summary)
         if subfolder == "maps":

@@ -82,7 +82,7 @@ def _pass(
 
 
 @numba.njit(cache=True, nogil=True)
-def _ranked(bits: np.ndarray, length: int, rank: int) -> np.float32:
+def _ranked(bits: np.ndarray, length: np.int64, rank: int) -> np.float32:
     """Of positive numbers, the one after the ``rank`` highest. They are ordered like their bits, found one by one."""
     found = np.int32(0)
     for bit in range(30, -1, -1):

@@ -275,7 +275,7 @@ class _SurfaceTest:
         self.scaled: dict[int, Moments] = {}
         self.equalize: Callable[[torch.Tensor], torch.Tensor] | None = None
         if self.design.randomization == "scale":
-            squares = np.sum(list(in_threads(lambda tile: statistics.squares(*self._read(tile)), tiles)), axis=0)
+            squares = np.sum(list(in_threads(lambda tile: statistics.squares(*self._read(tile), tile), tiles)), axis=0)
             self.equalize = self.design.equalizer(squares)
 
     def clustered(self, p: float, advance: Callable[[int], object]) -> list[Columns]:
@@ -313,7 +313,7 @@ class _SurfaceTest:
             columns.update(null=null, tfce=enhancer.enhance(observed[enhancer.order])[enhancer.places])
         return by_set
 
-    def _read(self, tile: Tile) -> tuple[torch.Tensor, Tile, Moments]:
+    def _read(self, tile: Tile) -> tuple[torch.Tensor, Moments]:
         """A tile's residuals and moments, as they are tested."""
         key, usable = tile.rows.start, self.surface.usable
         residuals, levels = self.design.residualize(as_tensor(self.surface.features[tile.rows]))
@@ -323,11 +323,11 @@ class _SurfaceTest:
             usable = np.asarray(True if usable is None else usable[tile.vertices], bool)
             self.ordinary[key] = self.statistics.moments(residuals, levels, tile, usable)
         if self.equalize is None:
-            return residuals, tile, self.ordinary[key]
+            return residuals, self.ordinary[key]
         residuals = self.equalize(residuals)
         if key not in self.scaled:
             self.scaled[key] = self.statistics.moments(residuals, 0 * levels, tile, self.ordinary[key].scales > 0)
-        return residuals, tile, self.scaled[key]
+        return residuals, self.scaled[key]
 
     def _describe(self, tile: Tile, moments: Moments) -> Iterator[Columns]:
         """Each set's observed ``statistic``, and what the ordinary model says."""
@@ -339,8 +339,8 @@ class _SurfaceTest:
             yield model | {"statistic": statistic, "reached": np.abs(statistic) * (TIE**0.5 if len(maps) == 1 else TIE)}
 
     def _threshold(self, p: float, tile: Tile) -> list[Columns]:
-        residuals, _, moments = self._read(tile)
-        table = self.statistics.table(residuals, tile, moments, self.design.padded)
+        residuals, moments = self._read(tile)
+        table = self.statistics.table(residuals, moments, self.design.padded)
         by_set, n, df = list(self._describe(tile, moments)), len(self.design.rows), self.design.degrees_of_freedom
         t, share = stats.t.isf(p / 2, df), int(p * n + 1e-9)
         # One map passes by t. Where cases vary more, t is too lenient, and far more labellings than p would pass.
@@ -353,10 +353,10 @@ class _SurfaceTest:
 
     def _calibrate(self, tile: Tile) -> list[Columns]:
         """The null of a fused r differs between vertices. Spare labellings give its mean and SD, for TFCE."""
-        residuals, _, moments = self._read(tile)
+        residuals, moments = self._read(tile)
         by_set = list(self._describe(tile, moments))
         fused = any(len(maps) > 1 for maps in self.statistics.sets)
-        table = self.statistics.table(residuals, tile, moments, self.design.spare[: None if fused else LANES])
+        table = self.statistics.table(residuals, moments, self.design.spare[: None if fused else LANES])
         for columns, r in zip(by_set, np.sqrt(np.abs(table)), strict=True):
             columns.update(centre=r.mean(1), gain=1 / np.maximum(r.std(1), 1e-12), tally=np.zeros((len(r), 2)))
         return by_set

@@ -6,7 +6,7 @@ of y with its own PLS score Zd is (d'd)² / (d'Cd). With one map that is the lin
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numba
 import numpy as np
@@ -16,10 +16,46 @@ from torch import Tensor
 from mssmplus_app.stats.labellings import LANES, Labellings
 from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import as_tensor, inverse_spread, product
-from mssmplus_app.surface.tiles import Tile
+from mssmplus_app.surface.tiles import PIECE_SIZE, Tile
 from mssmplus_app.surface.vectors import aligned_zeros, load, store, zeros
 
 PRODUCT_VALUES = 3 * 2**19  # of one product, which should stay in the cache
+RUN = 17 * LANES  # labellings in one product with a sketch; not a power of 2, whose rows would collide in the cache
+SKETCH_LOSS = 5e-5  # the share of the variance that each of a sketch's two steps may leave out
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A tile's residuals to within 1% of their spread, in a third of the rows. Only random labellings are tested on it.
+
+    It is found without the labels. Each piece of the tile has a few patterns, which are sums of the tile's patterns.
+    """
+
+    from_rows: np.ndarray  # (n_patterns, n_rows)
+    to_pieces: np.ndarray  # (n_pieces, n_piece_patterns, n_patterns)
+    to_vertices: np.ndarray  # (n_vertices, n_piece_patterns)
+
+    @classmethod
+    def of(cls, residuals: Tensor, basis: np.ndarray, unit: np.ndarray) -> "Sketch":
+        """``unit`` (n_vertices, n_maps) standardises the maps."""
+        rows = (residuals * as_tensor(unit.mean(0))[:, None]).flatten(1).double()
+        energies, axes = np.linalg.eigh((rows @ rows.T).numpy())
+        values = basis @ (axes * np.sqrt(np.maximum(energies, 0))) * unit.any(1, keepdims=True)
+        sizes = np.linalg.norm(values, axis=1, keepdims=True)
+        inverse = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)
+        (patterns,), (strengths,) = _leading((values * inverse)[None])
+        pieces = np.pad(patterns, ((0, -len(basis) % PIECE_SIZE), (0, 0))).reshape(-1, PIECE_SIZE, len(strengths))
+        local, _ = _leading(pieces * strengths)
+        parts = patterns.T @ (basis * inverse), local.mT @ pieces, np.vstack(list(local))[: len(basis)] * sizes
+        return cls(*(np.ascontiguousarray(part, np.float32) for part in parts))
+
+
+def _leading(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each matrix's first left singular vectors and values: as many as leave out ``SKETCH_LOSS`` of all of them."""
+    energies, axes = np.linalg.eigh(matrices.mT @ matrices)
+    count = max(int(np.count_nonzero(np.cumsum(energies.sum(0)) > SKETCH_LOSS * energies.sum())), 1)
+    strengths = np.sqrt(np.maximum(energies[:, -count:], 1e-8))
+    return matrices @ axes[..., -count:] / strengths[:, None], strengths
 
 
 @dataclass(frozen=True)
@@ -29,6 +65,7 @@ class Moments:
     scales: np.ndarray  # (n_vertices, n_maps): from residuals to Z; 0 where a map is not tested
     grams: np.ndarray  # (n_vertices, n_maps, n_maps): C
     correlations: np.ndarray  # (n_vertices, n_maps): of each map with the observed labelling
+    sketch: Sketch | None  # of a tile with a basis
 
 
 class Vertexwise:
@@ -46,9 +83,10 @@ class Vertexwise:
             observed, levels = as_tensor(tile.basis) @ observed, as_tensor(tile.basis) @ levels
         unit = inverse_spread(grams.diagonal(dim1=1, dim2=2).sqrt(), levels).numpy() * usable
         scales = unit * self.map_scales
-        return Moments(scales, grams.numpy() * scales[:, :, None] * scales[:, None, :], observed.numpy() * unit)
+        sketch = None if tile.basis is None else Sketch.of(residuals, tile.basis, unit)
+        return Moments(scales, grams.numpy() * scales[:, :, None] * scales[:, None, :], observed.numpy() * unit, sketch)
 
-    def squares(self, residuals: Tensor, tile: Tile, moments: Moments) -> np.ndarray:
+    def squares(self, residuals: Tensor, moments: Moments, tile: Tile) -> np.ndarray:
         """(n_maps, n_people): each person's share of the variance, summed over the tile's vertices."""
         values = torch.cat(list(_at_vertices(residuals, tile))) * as_tensor(moments.scales)[..., None]
         return values.square_().sum(0).numpy()
@@ -62,10 +100,10 @@ class Vertexwise:
         d = np.zeros((*moments.scales.shape, LANES), np.float32)
         d[..., 0] = moments.correlations * self.map_scales
         table = np.empty((len(self.sets), len(d), LANES), np.float32)
-        self._fill(d, Moments(np.sign(moments.scales), moments.grams, moments.correlations), table, 0)
+        self._fill(d, replace(moments, scales=np.sign(moments.scales), sketch=None), table, 0)
         return table[..., 0] * self.tested(moments)
 
-    def table(self, residuals: Tensor, tile: Tile, moments: Moments, labellings: Tensor) -> np.ndarray:
+    def table(self, residuals: Tensor, moments: Moments, labellings: Tensor) -> np.ndarray:
         """(n_sets, n_vertices, n_labellings): r² for a set of several maps, and r with its sign for one map.
 
         The number of ``labellings`` is a multiple of ``LANES``. The thread's next call overwrites the result, since
@@ -75,15 +113,24 @@ class Vertexwise:
         if not hasattr(self._kept, "memory") or len(self._kept.memory) < np.prod(shape):
             self._kept.memory = aligned_zeros((int(np.prod(shape)),))
         table = self._kept.memory[: np.prod(shape)].reshape(shape)
-        for first, products in _products(residuals, tile, labellings):
-            self._fill(products.contiguous().numpy(), moments, table, first)
+        rows, step = residuals.flatten(0, 1), max(PRODUCT_VALUES // (moments.scales.size * LANES), 1) * LANES
+        if moments.sketch:
+            rows, step = (as_tensor(moments.sketch.from_rows) @ residuals.flatten(1)).view(-1, rows.shape[1]), RUN
+        for run in spans(len(labellings), step):
+            products = product(rows, labellings[run]).contiguous().view(-1, residuals.shape[1], run.stop - run.start)
+            self._fill(products.numpy(), moments, table, run.start)
         for own, tested in zip(table, self.tested(moments), strict=True):
             own[~tested] = 0
         return table
 
     def _fill(self, products: np.ndarray, moments: Moments, table: np.ndarray, first: int) -> None:
-        d = aligned_zeros((products.shape[1], LANES))
-        _statistics(products, d, moments.scales, moments.grams, *self._plan, table, first)
+        d, sketch = aligned_zeros((products.shape[1], LANES)), moments.sketch
+        model = moments.scales, moments.grams, *self._plan
+        if sketch:
+            local = aligned_zeros((len(d), sketch.to_vertices.shape[1], LANES))
+            _from_sketch(products, sketch.to_pieces, sketch.to_vertices, local, d, model, table, first)
+        else:
+            _from_vertices(products, d, model, table, first)
 
 
 def _at_vertices(residuals: Tensor, tile: Tile) -> Iterator[Tensor]:
@@ -94,22 +141,6 @@ def _at_vertices(residuals: Tensor, tile: Tile) -> Iterator[Tensor]:
         by_column = residuals.flatten(1).T.contiguous()
         for some in as_tensor(tile.basis).split(128):
             yield product(some, by_column).view(-1, *residuals.shape[1:])
-
-
-def _products(residuals: Tensor, tile: Tile, labellings: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Runs of labellings: the first one's number, and their products with the maps, (n_vertices, n_maps, n)."""
-    n_vertices, (n_rows, n_maps, _) = len(tile.vertices), residuals.shape
-    step = max(PRODUCT_VALUES // (n_vertices * n_maps * LANES), 1) * LANES
-    if tile.basis is None:
-        for run in spans(len(labellings), step):
-            yield run.start, product(residuals.flatten(0, 1), labellings[run]).view(n_vertices, n_maps, -1)
-        return
-    basis, by_map = as_tensor(tile.basis), residuals.transpose(0, 1).flatten(0, 1)
-    for outer in spans(len(labellings), 8 * step):
-        coefficients = product(labellings[outer], by_map).view(-1, n_maps, n_rows).transpose(0, 1)
-        for run in spans(coefficients.shape[1], step):
-            spread = product(basis, coefficients[:, run].flatten(0, 1))
-            yield outer.start + run.start, spread.view(n_vertices, n_maps, -1)
 
 
 def _shared_sums(sets: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
@@ -129,37 +160,63 @@ def _shared_sums(sets: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]
 
 
 @numba.njit(cache=True, nogil=True)
-def _statistics(
-    products: np.ndarray,
-    d: np.ndarray,
-    scales: np.ndarray,
-    grams: np.ndarray,
-    members: np.ndarray,
-    steps: np.ndarray,
-    table: np.ndarray,
-    first: int,
-) -> None:
-    n_vertices, n_maps, n_labellings = products.shape
+def _from_vertices(products: np.ndarray, d: np.ndarray, model: tuple, table: np.ndarray, first: int) -> None:
+    (n_vertices, n_maps, n_labellings), scales = products.shape, model[0]
     for vertex in range(n_vertices):
         for lane in range(0, n_labellings, LANES):
             for i in range(n_maps):
                 own = load(products, (vertex * n_maps + i) * n_labellings + lane, LANES)
                 store(d, i * LANES, own * scales[vertex, i])
-            done, dd, dcd = np.uint32(0), zeros(LANES), zeros(LANES) + 1e-30
-            for step in range(len(steps)):
-                number, start, end = steps[step, 0], steps[step, 1], steps[step, 2]
-                place = (number * table.shape[1] + vertex) * table.shape[2] + first + lane
-                if end - start == 1:
-                    i, done = members[start], end
-                    store(table, place, load(d, i * LANES, LANES) * (1 / np.sqrt(grams[vertex, i, i] + 1e-30)))
-                    continue
-                if start == done:
-                    dd, dcd = zeros(LANES), zeros(LANES) + 1e-30
-                for slot in range(done, end):
-                    i, cd = members[slot], zeros(LANES)
-                    for earlier in range(start, slot):
-                        cd += load(d, members[earlier] * LANES, LANES) * grams[vertex, i, members[earlier]]
-                    own = load(d, i * LANES, LANES)
-                    dd, dcd = dd + own * own, dcd + own * (cd * 2 + own * grams[vertex, i, i])
-                store(table, place, dd * dd / dcd)
-                done = end
+            _store_statistics(d, model, table, vertex, first + lane)
+
+
+@numba.njit(cache=True, nogil=True)
+def _from_sketch(
+    products: np.ndarray,
+    to_pieces: np.ndarray,
+    to_vertices: np.ndarray,
+    local: np.ndarray,
+    d: np.ndarray,
+    model: tuple,
+    table: np.ndarray,
+    first: int,
+) -> None:
+    (n_patterns, n_maps, n_labellings), n_local, scales = products.shape, local.shape[1], model[0]
+    for lane in range(0, n_labellings, LANES):
+        for piece in range(len(to_pieces)):
+            for i in range(n_maps):
+                for j in range(n_local):
+                    own = zeros(LANES)
+                    for k in range(n_patterns):
+                        own += load(products, (k * n_maps + i) * n_labellings + lane, LANES) * to_pieces[piece, j, k]
+                    store(local, (i * n_local + j) * LANES, own)
+            for vertex in range(piece * PIECE_SIZE, min((piece + 1) * PIECE_SIZE, len(scales))):
+                for i in range(n_maps):
+                    own = zeros(LANES)
+                    for j in range(n_local):
+                        own += load(local, (i * n_local + j) * LANES, LANES) * to_vertices[vertex, j]
+                    store(d, i * LANES, own * scales[vertex, i])
+                _store_statistics(d, model, table, vertex, first + lane)
+
+
+@numba.njit(cache=True, inline="always")
+def _store_statistics(d: np.ndarray, model: tuple, table: np.ndarray, vertex: int, column: int) -> None:
+    _, grams, members, steps = model
+    done, dd, dcd = np.uint32(0), zeros(LANES), zeros(LANES) + 1e-30
+    for step in range(len(steps)):
+        number, start, end = steps[step, 0], steps[step, 1], steps[step, 2]
+        place = (number * table.shape[1] + vertex) * table.shape[2] + column
+        if end - start == 1:
+            i, done = members[start], end
+            store(table, place, load(d, i * LANES, LANES) * (1 / np.sqrt(grams[vertex, i, i] + 1e-30)))
+            continue
+        if start == done:
+            dd, dcd = zeros(LANES), zeros(LANES) + 1e-30
+        for slot in range(done, end):
+            i, cd = members[slot], zeros(LANES)
+            for earlier in range(start, slot):
+                cd += load(d, members[earlier] * LANES, LANES) * grams[vertex, i, members[earlier]]
+            own = load(d, i * LANES, LANES)
+            dd, dcd = dd + own * own, dcd + own * (cd * 2 + own * grams[vertex, i, i])
+        store(table, place, dd * dd / dcd)
+        done = end

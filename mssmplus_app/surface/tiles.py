@@ -12,7 +12,7 @@ import numpy as np
 from mssmplus_app.surface.smoothing import Smoother
 from mssmplus_app.threads import given_threads, in_threads
 
-TILE_SIZE = 512
+TILE_SIZE, PIECE_SIZE = 512, 64  # the vertices of a tile with a basis are listed in compact pieces
 PROBES, SPARE_PROBES = 256, 48  # the patterns are found in smoothed noise, of which some maps must be left over
 TOLERANCE = 1e-5  # the share of its spread that smoothed noise may lose; float32 loses a third as much
 
@@ -67,7 +67,8 @@ def smooth_tiles(smoothers: Sequence[Smoother], points: np.ndarray, n_people: in
     rng, probes = np.random.default_rng(0), np.zeros((len(points), PROBES), np.float32)
     for smoother in smoothers:
         probes += smoother(rng.standard_normal(probes.shape, np.float32))
-    pieces, tiles, first = _bisect(points, np.arange(len(points))), [], 0
+    pieces, tiles, first = _bisect(points, np.arange(len(points)), TILE_SIZE), [], 0
+    pieces = [np.concatenate(_bisect(points, vertices, PIECE_SIZE)) for vertices in pieces]
     bases = in_threads(lambda vertices: _patterns(probes[vertices], most), pieces, given_threads())
     for vertices, basis in zip(pieces, bases, strict=True):
         n_rows = len(vertices) if basis is None else basis.shape[1]
@@ -97,14 +98,14 @@ def compress(smooth: np.ndarray, tiles: Sequence[Tile]) -> np.ndarray:
     return coefficients.reshape(-1, *smooth.shape[1:])
 
 
-def _bisect(points: np.ndarray, vertices: np.ndarray) -> list[np.ndarray]:
+def _bisect(points: np.ndarray, vertices: np.ndarray, size: int) -> list[np.ndarray]:
     """Compact pieces, cut across their longest axis. All but one are full."""
-    if len(vertices) <= TILE_SIZE:
+    if len(vertices) <= size:
         return [vertices]
     own = points[vertices]
     ordered = vertices[np.argsort(own[:, np.ptp(own, axis=0).argmax()], kind="stable")]
-    half = max(len(vertices) // TILE_SIZE // 2, 1) * TILE_SIZE
-    return _bisect(points, ordered[:half]) + _bisect(points, ordered[half:])
+    half = max(len(vertices) // size // 2, 1) * size
+    return _bisect(points, ordered[:half], size) + _bisect(points, ordered[half:], size)
 
 
 def _patterns(probes: np.ndarray, most: int) -> np.ndarray | None:
