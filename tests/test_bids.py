@@ -134,7 +134,7 @@ def test_session_that_only_some_have(tmp_path):
 @given(st.permutations(["baseline", "6mo", "M00", "M6", "M012", "M108"]))
 def test_sessions_are_ordered_by_number(sessions):
     ordered = in_order(parse_id(f"sub-01_ses-{session}") for session in sessions)
-    assert [scan.session for scan in ordered] == ["baseline", "6mo", "M00", "M6", "M012", "M108"]
+    assert [scan.session for scan in ordered] == ["baseline", "M00", "6mo", "M6", "M012", "M108"]
 
 
 @pytest.mark.parametrize("with_image", [True, False])

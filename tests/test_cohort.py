@@ -74,7 +74,7 @@ def test_everyone_is_accounted_for(tmp_path):
     table.loc[0, "age"] = 999  # harmless, since the person has no scan
     (tmp_path / "sub-01/anat").mkdir(parents=True)
     (tmp_path / "sub-01/anat/sub-01_T1w.nii").touch()
-    problems = {"sub-02": "duplicate of sub-06", "sub-98": "missing file"}
+    problems = {"sub-02": "duplicate of sub-06"}
 
     cohort = choose(tmp_path, table, problems, scans=[parse_id(name) for name in [*table["participant_id"][2:], "99"]])
 

@@ -1,12 +1,15 @@
 import csv
 import io
 
+import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mssmplus_app.io import tables
-from mssmplus_app.io.scans import Scan
+from mssmplus_app.io.files import read_result, write_table
+from mssmplus_app.io.scans import Scan, parse_id
 from mssmplus_app.io.selection import read_people
 from mssmplus_app.messages import InputError
 
@@ -17,12 +20,23 @@ EXPECTED = [("01", {"diagnosis": "AD", "site": "Zürich"}), ("02", {"diagnosis":
 def read(folder, content):
     path = folder / "table.tsv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    table = tables.read_table(path, tables.PERSON, ["diagnosis", "site"])
-    return [(row.scan.subject, row.cells) for row in table.rows]
+    rows = tables.read_table(path, tables.PERSON).rows
+    cells = [{key: text for key in ("diagnosis", "site") if (text := row.text(key))} for row in rows]
+    return [(parse_id(row.identifier).subject, own) for row, own in zip(rows, cells, strict=True)]
+
+
+def workbook(text):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for line in text.splitlines():
+        book.active.append([None if cell == "n/a" else cell for cell in line.split("\t")])
+    book.save(saved)
+    return saved.getvalue()
 
 
 RESAVED = {
     "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "workbook": workbook("Our study\n\n" + CLEAN),
+    "invisible signs": CLEAN.replace("AD", "\u200bAD").replace("sub-02", "\ufeffsub-02"),
     "utf-16": CLEAN.encode("utf-16"),
     "windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
     "old mac": CLEAN.replace("\n", "\r"),
@@ -52,7 +66,8 @@ def test_resaved_table_reads_as_the_clean_one(tmp_path, kind):
 FAULTY = {
     "empty": ("", "is empty"),
     "no identifier": ("name\tage\nAnn\t70\n", "no participant_id column.*name"),
-    "spreadsheet": (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00", "Save it as TSV or CSV"),
+    "old spreadsheet": (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\x00\x00", "Save it as TSV or CSV"),
+    "damaged workbook": (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00", "Save it as TSV or CSV"),
     "unquoted decimal comma": ("participant_id,age\n01,70\n02,71,5\n", "line 3: it has 3 cells"),
     "open quote": (CLEAN.replace("Zürich", '"Zürich'), "line 2: a quotation mark"),
     "two columns of one name": ("participant_id\tsite\tSite\nsub-01\tA\tB\n", "line 2.*'A' and 'B'"),
@@ -132,4 +147,20 @@ def test_endless_list_is_refused(tmp_path):
 
 def test_illegal_label_in_a_list_is_not_cut(tmp_path):
     (tmp_path / "list.txt").write_text("sub-002_S_0001\n")
-    assert set(read_people(tmp_path / "list.txt")) == {Scan("002_S_0001")}
+    assert set(read_people(tmp_path / "list.txt")) == {Scan("002S0001")}
+
+
+@given(st.lists(st.text("=+-@' \t1a.", min_size=1, max_size=5), min_size=1, max_size=5))
+def test_no_formula_reaches_a_written_table_and_the_text_comes_back(tmp_path_factory, texts):
+    path = tmp_path_factory.mktemp("table") / "cohort.tsv"
+    write_table(path, pd.DataFrame({"=name": "x", "site": texts, "slope": -1.5}))
+
+    with path.open(newline="") as file:
+        header, *rows = csv.reader(file, delimiter="\t")
+    assert header[0] == "'=name" and {row[2] for row in rows} == {"-1.5"}
+    assert all(float(row[1]) <= 0 for row in rows if row[1].lstrip().startswith(tuple("=+-@")))
+    assert read_result(path).to_dict("list") == {
+        "=name": ["x"] * len(texts),
+        "site": texts,
+        "slope": [-1.5] * len(texts),
+    }

@@ -1,203 +1,450 @@
-"""Which cell of which file describes a scan: the order of precedence among a study's tables."""
+"""A study's tables, joined: which rows describe which person and visit, and which of them gives a value."""
 
+import math
 import os
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from mssmplus_app.cohort.values import Cell
-from mssmplus_app.io.bids import list_scans, read_object, t1w_metadata, t1w_stem
-from mssmplus_app.io.derivatives import read_record
-from mssmplus_app.io.scans import LEGAL_LABEL, Scan, natural, parse_id, visit_order
-from mssmplus_app.io.selection import require_same_spelling
-from mssmplus_app.io.tables import FILENAME, PERSON, SESSION, Row, Table, column_key, read_table
-from mssmplus_app.messages import listing
+from mssmplus_app.cohort import values
+from mssmplus_app.cohort.values import Cell, Column
+from mssmplus_app.cohort.visits import Visit, arrange, match_visits
+from mssmplus_app.io.bids import list_scans, read_object, t1w_stem
+from mssmplus_app.io.scans import Scan, Subjects, legal, parse_id
+from mssmplus_app.io.selection import identifying_columns, require_same_spelling, scan_of
+from mssmplus_app.io.tables import FILENAME, PERSON, SESSION, VISIT, Row, Table, column_key, read_table
+from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.options import Sources
 
 USUAL_COLUMNS = {
     "diagnosis": ("diagnosis", "dx", "group", "research_group"),
-    "age": ("age", "age_years", "age_at_scan"),
-    "sex": ("sex", "gender"),
+    "age": ("age", "age_years", "age_at_scan", "age_at_visit"),
+    "sex": ("sex", "gender", "PTGENDER", "M/F"),
     "vendor": ("vendor", "manufacturer"),
+    "site": ("site", "site_id", "site_name", "centre", "center"),
+    "field_strength": ("field_strength", "MagneticFieldStrength", "tesla", "FLDSTRENG"),
+    "acq_time": ("acq_time", "acq_date", "scan_date", "EXAMDATE", "examination_date", "visit_date", "VISDATE", "date"),
 }
 BASELINE_COLUMNS = {"diagnosis": ("diagnosis_bl", "diagnosis_sc", "dx_bl"), "age": ("age_bl",)}
-FOLLOW_UP = re.compile(r"M(?!0+$)\d{2,3}")  # Clinica names a session by the months since baseline
+ELAPSED = {  # columns of time since the baseline, with their units in a year
+    **dict.fromkeys(("years", "yearsbl", "yearssincebaseline", "yearsfrombaseline"), 1.0),
+    **dict.fromkeys(("months", "monthbl", "monthssincebaseline", "monthsfrombaseline"), 12.0),
+    **dict.fromkeys(("days", "dayssincebaseline", "daysfrombaseline", "daystovisit", "mrdelay"), 365.25),
+}
+# The order of precedence. A table's rows of visits come before its rows of whole people.
+GIVEN, GIVEN_PERSON, SCANS, SESSIONS, ALL_SESSIONS, PARTICIPANTS, ELSEWHERE, PARTICIPANT, ELSEWHERE_PERSON = range(9)
+FOR_PEOPLE = {GIVEN: GIVEN_PERSON, PARTICIPANTS: PARTICIPANT, ELSEWHERE: ELSEWHERE_PERSON, ALL_SESSIONS: PARTICIPANT}
+
+
+class Source:
+    """One table, or all the people's tables of one kind. ``inherited`` is the JSON sidecar that those share."""
+
+    def __init__(self, rank: int, tables: Sequence[Table], inherited: Path | None = None) -> None:
+        self.rank, self.tables, self._inherited = rank, tables, inherited
+        self.rows = [row for table in tables for row in table.rows]
+        self.keys = {key for table in tables for key in table.columns}
+        self._columns: dict[str, Column] = {}
+        self._dictionaries: dict[Table, dict[str, Any]] = {}
+
+    def cells(self, rows: Sequence[Row], keys: Sequence[str]) -> list[Cell]:
+        """From the first of these columns that the rows' table has."""
+        if not (key := rows[0].table.find(keys)):
+            return []
+        if key not in self._columns:
+            self._columns[key] = Column(key, self.rows, self._dictionary)
+        return list(filter(None, map(self._columns[key].cell, rows)))
+
+    def _dictionary(self, table: Table) -> dict[str, Any]:
+        """What the JSON sidecars say of each column, by key."""
+        if table not in self._dictionaries:
+            self._dictionaries[table] = self._shared | _read_dictionary(table.path.with_suffix(".json"))
+        return self._dictionaries[table]
+
+    @cached_property
+    def _shared(self) -> dict[str, Any]:
+        return _read_dictionary(self._inherited) if self._inherited else {}
+
+
+def _read_dictionary(path: Path) -> dict[str, Any]:
+    return {column_key(name): about for name, about in read_object(path).items()} if os.path.lexists(path) else {}
+
+
+class Place(NamedTuple):
+    """The rows of one table that describe a visit, or with ``is_personal`` the whole person."""
+
+    source: Source
+    rows: list[Row]
+    is_personal: bool = False
+
+    @property
+    def rank(self) -> int:
+        return FOR_PEOPLE[self.source.rank] if self.is_personal else self.source.rank
+
+
+@dataclass(eq=False)
+class Person:
+    subject: str
+    visits: list[Visit] = field(default_factory=list)  # in order, as far as anything tells it
+    places: dict[Visit, list[Place]] = field(default_factory=lambda: defaultdict(list))  # by precedence
+    personal: list[Place] = field(default_factory=list)
+    is_ordered: bool = True
+    repeats_age: set[Source] = field(default_factory=set)  # where the baseline's age stands in every visit's row
 
 
 class StudyTables:
-    """A study's tables. Each is read once, and only if one of its people is asked about."""
+    """Every table of a study, read once. ``folders`` are the visits on disk, and say whether each has a scan.
 
-    def __init__(self, sources: Sources, names: Sequence[str], diagnoses: Sequence[str] = ()) -> None:
-        self.sources, self.diagnoses = sources, diagnoses
-        self.columns = {name: self._columns_of(name) for name in names}
-        self._keep = {column for groups in self.columns.values() for group in groups for column in group}
-        self._tables: dict[Path, Table | None] = {}
-        self._sidecars: dict[Path, dict[str, Any]] = {}
-        self._baselines: dict[str, tuple[Any, ...]] = {}
-        self.phenotype = self._read(sources.phenotype[0], PERSON) if sources.phenotype else None
-        self.participants = self._read(sources.bids_dir / "participants.tsv", PERSON)
-        self.ignored: set[str] = set()  # subjects whose values are not looked up
-        self._people = {table: _by_person(table) for table in (self.phenotype, self.participants) if table}
+    ``is_whole`` says that they are the whole dataset. Then the people whom only a table knows are joined too.
+    """
 
-    @property
-    def tables(self) -> list[Table]:
-        """Those read so far."""
-        return [table for table in self._tables.values() if table]
+    def __init__(self, sources: Sources, folders: Mapping[Scan, bool], *, is_whole: bool = True) -> None:
+        self.sources, self._is_whole, self.notes = sources, is_whole, list[str]()
+        self.people: dict[str, Person] = {}
+        self.visits: dict[Scan, Visit] = {}
+        self.lines: dict[Source, dict[str, int]] = {}  # where a table of people first names each one
+        self._undated: dict[Source, InputError] = {}
+        self._names: dict[tuple[str, Source], tuple[Sequence[str], Sequence[str]]] = {}
+        self._person_columns, self._visit_columns = identifying_columns(sources.column)
+        for scan, is_scanned in folders.items():
+            self._add_visit(scan, is_scanned)
+        self._scanned = {scan.subject for scan, is_scanned in folders.items() if is_scanned}
+        own, general = self._join_own_tables(), self._read_general_tables()
+        self.all = [*general, *own]
+        self._subjects = Subjects(self._known_labels(general))
+        for source in sorted(general, key=lambda source: source.rank == GIVEN):
+            self._join(source)
+        for person in self.people.values():
+            self._settle(person)
+        self.notes += [f"Some visits have no time. {error}" for error in self._undated.values()]
 
-    @property
-    def subjects(self) -> set[str]:
-        return {subject for people in self._people.values() for subject in people if LEGAL_LABEL.fullmatch(subject)}
+    def cells(self, person: Person, visit: Visit, name: str) -> list[Cell]:
+        """The cells of the first place that has this value for the visit; several if rows are repeated."""
+        if found := self._own_cells(person, visit, name):
+            return found
+        if name == "sex":
+            return self._of_any_visit(person, name, at_baseline=False)
+        if visit.is_baseline and name in BASELINE_COLUMNS:
+            found = self._of_any_visit(person, name, at_baseline=True)
+        return found or (self._age_from_another_visit(person, visit) if name == "age" else [])
+
+    def needs_baseline(self, person: Person, visit: Visit) -> bool:
+        """Whether the visit lacks a value that it would have if it were known to be the baseline."""
+        lacking = [name for name in BASELINE_COLUMNS if not self.cells(person, visit, name)]
+        was_baseline, visit.is_baseline = visit.is_baseline, True
+        try:
+            return any(self.cells(person, visit, name) for name in lacking)
+        finally:
+            visit.is_baseline = was_baseline
+
+    @cached_property
+    def has_adnimerge(self) -> bool:
+        return any(map(_is_adnimerge, self.all))
 
     def has_column(self, name: str) -> bool:
-        return any(_find_column(table, group) for table in self.tables for group in self.columns[name])
+        return any(any(self._columns(name, source)) for source in self.all)
 
-    def check_identifiers(self, subjects: set[str]) -> list[str]:
-        """Stop at a label that seems misspelt, and return notes on the rows that describe no one."""
-        known = subjects | {path.name[4:] for path in self.sources.bids_dir.glob("sub-*")}
-        notes = []
-        for table, people in self._people.items():
-            lines = {Scan(subject): rows[0].line for subject, rows in people.items()}
-            require_same_spelling(table.path, lines, subjects, known)
-            illegal = {subject for subject in people.keys() - known if not LEGAL_LABEL.fullmatch(subject)}
-            if ignored := sorted(table.unnamed_lines + [row.line for subject in illegal for row in people[subject]]):
-                notes.append(
-                    f"{table.path.name}: lines without a valid participant_id are ignored: {listing(ignored)}."
+    @property
+    def column_names(self) -> list[str]:
+        """Of all tables, in their own spelling, without those that name the person or the visit."""
+        identifying = {column_key(name) for name in (*PERSON, *SESSION, *FILENAME, *self._person_columns)}
+        names = {key: name for source in self.all[::-1] for each in source.tables for key, name in each.columns.items()}
+        return [name for key, name in names.items() if key not in identifying]
+
+    @property
+    def columns_found(self) -> str:
+        """What the tables have, for messages."""
+        found = []
+        for source in (each for each in self.all if each.tables):
+            kind = source.tables[0].path.name.rpartition("_")[2] if source.rank in (SCANS, SESSIONS) else ""
+            names = {name: None for table in source.tables for name in table.columns.values()}
+            found.append(f"{kind or source.tables[0].path.name} has: {listing(names, 40)}.")
+        return " ".join(found) or f"{self.sources.bids_dir} has no participants.tsv."
+
+    def check_matches(self, used: Collection[Scan]) -> list[str]:
+        """Stop at a label that seems misspelt, and return notes on the scans that a table passes over."""
+        gaps, assumed = defaultdict(list), []
+        for source, lines in self.lines.items():
+            if source.rank != ELSEWHERE:
+                require_same_spelling(
+                    source.tables[0].path, lines, {scan.subject for scan in used}, self._subjects.known
                 )
-        return notes
+        given = [source for source in self.all if source.rank == GIVEN]
+        for scan in used:
+            person = self.people[scan.subject]
+            own = {place.source for place in person.places[self.visits[scan]]}
+            if not scan.session and self.visits[scan].is_baseline and person.visits[1:]:
+                assumed.append(scan.name)
+            expected = dict.fromkeys(place.source for places in person.places.values() for place in places)
+            for source in expected | dict.fromkeys(given * own.isdisjoint(given)):
+                if source not in own and source.rank not in (SCANS, ELSEWHERE):
+                    name = "The person's sessions.tsv" if source.rank == SESSIONS else source.tables[0].path.name
+                    gaps[name].append(scan.name)
+        notes = [f"{table} has no row for {listing(names, 4)}." for table, names in gaps.items()]
+        note = f"These scans have no session, so each is taken as its person's baseline visit: {listing(assumed, 4)}."
+        return notes + [note] * bool(assumed)
 
-    def notes_on_gaps(self, scans: Sequence[Scan]) -> list[str]:
-        """Which scans a table passes over. A misspelt session would otherwise take other values unnoticed."""
-        gaps = defaultdict(list)
-        for scan in scans:
-            for table in self._people:
-                sessions = [row.scan.session for row in self._rows_of(scan, table)]
-                if (sessions or table is self.phenotype) and all(sessions) and not _has_visit(sessions, scan):
-                    gaps[table.path.name].append(scan.name)
-            if (visits := self._sessions_table(scan)) and not _has_visit(map(_session, visits.rows), scan):
-                gaps["The person's sessions.tsv"].append(scan.name)
-        return [f"{table} has no row for {listing(names, 4)}." for table, names in gaps.items()]
+    def require_given_tables_match(self) -> None:
+        """Stop at a --phenotype table that describes no scan, unless it lists later visits of the scanned people."""
+        scans = [scan for scan, visit in self.visits.items() if visit.is_scanned]
+        for source in (each for each in self.all if each.rank == GIVEN):
+            path, lines = source.tables[0].path, self.lines[source]
+            require_same_spelling(path, lines, self._scanned, self._subjects.known)
+            if self._scanned.isdisjoint(lines) and (self._is_whole or not self._names_others(source)):
+                raise InputError(
+                    f"{path} matches no one. It names {listing((row.identifier for row in source.rows), 3)}, and the "
+                    f"scans are {listing((scan.name for scan in scans), 3)}. Correct the identifiers, or name their "
+                    "column with --column participant_id=COLUMN."
+                )
+            people = (self.people[subject] for subject in self._scanned.intersection(lines))
+            reached = [
+                visit
+                for person in people
+                for visit, places in person.places.items()
+                if any(place.source is source for place in places)
+            ]
+            if self._is_whole and not any(visit.is_scanned or visit.years > 0 for visit in reached):
+                labels = listing(dict.fromkeys(visit.session or "at other dates" for visit in reached))
+                raise InputError(
+                    f"{path} matches no scan. Its visits are {labels}, and the scans are "
+                    f"{listing((scan.name for scan in scans), 3)}. Give the visits the folders' labels, or name "
+                    "their column with --column session_id=COLUMN."
+                )
 
-    def cells(self, scan: Scan, name: str) -> list[Cell]:
-        """The cells of the first place that has this value for the scan; several if rows are repeated."""
-        return [] if scan.subject in self.ignored else next(filter(None, self._places(scan, name)), [])
+    def _names_others(self, source: Source) -> bool:
+        everyone = Subjects({scan.subject for scan in list_scans(self.sources.bids_dir)})
+        return any(scan_of(row, "", everyone)[0] in everyone.known for row in source.rows)
 
-    def _places(self, scan: Scan, name: str) -> Iterator[list[Cell]]:
-        """Candidates, in order of precedence."""
-        own, participant = self._rows_of(scan, self.phenotype), self._rows_of(scan, self.participants)
-        yield self._cells(self.phenotype, _of_visit(own, scan), name, scan)
-        yield self._cells(self.phenotype, _of_person(own, name), name, scan)
-        scans_table, sessions = self._scans_table(scan), self._sessions_table(scan)
-        yield self._cells(scans_table, self._of_image(scans_table, scan), name, scan)
-        visits = [row for row in sessions.rows if _same_visit(_session(row), scan)] if sessions else []
-        yield self._cells(sessions, visits, name, scan)
-        yield self._cells(self.participants, _of_visit(participant, scan), name, scan)
-        if name == "vendor" and name not in self.sources.column:
-            yield self._manufacturer(scan)
-        # Where the visits have a column of their own for what changes, the person's value is the baseline's.
-        changes = name in BASELINE_COLUMNS and sessions and _find_column(sessions, self.columns[name][0])
-        if not changes or self.is_baseline(scan):
-            yield self._cells(self.participants, _of_person(participant, name), name, scan)
+    def _add_visit(self, scan: Scan, is_scanned: bool) -> None:
+        self.visits[scan] = Visit(scan.session, is_scanned)
+        self.people.setdefault(scan.subject, Person(scan.subject)).visits.append(self.visits[scan])
 
-    def _rows_of(self, scan: Scan, table: Table | None) -> list[Row]:
-        return self._people[table].get(scan.subject, []) if table else []
+    def _join_own_tables(self) -> list[Source]:
+        """Each person's ``sessions.tsv`` and each visit's ``scans.tsv``."""
+        root = self.sources.bids_dir
+        paths = {
+            scan: f"{root}/{scan.participant_id}/{f'{scan.session_id}/' * bool(scan.session)}{scan.name}_scans.tsv"
+            for scan in self.visits
+        }
+        of_scans = {scan: read_table(Path(path), FILENAME) for scan, path in paths.items() if os.path.lexists(path)}
+        scans = Source(SCANS, list(of_scans.values()), root / "scans.json")
+        for scan, table in of_scans.items():
+            stem = t1w_stem(root, scan)
+            if rows := [row for row in table.rows if row.identifier.rpartition("/")[2].startswith(f"{stem}.")]:
+                self.people[scan.subject].places[self.visits[scan]].append(Place(scans, rows))
+        files = {subject: f"{root}/sub-{subject}/sub-{subject}_sessions.tsv" for subject in self.people}
+        of_people = {name: read_table(Path(path), SESSION) for name, path in files.items() if os.path.lexists(path)}
+        sessions = Source(SESSIONS, list(of_people.values()), root / "sessions.json")
+        for subject, table in of_people.items():
+            by_label = defaultdict(list)
+            for row in table.rows:
+                by_label[legal(parse_id("", row.identifier).session or "")].append(row)
+            self._join_visits(self.people[subject], sessions, by_label)
+        return [scans, sessions]
 
-    def is_baseline(self, scan: Scan) -> bool:
-        """Whether no folder or table knows an earlier visit; it does not depend on the scans that were selected."""
-        if scan.subject not in self._baselines:
-            sessions = [visit.session for visit in list_scans(self.sources.bids_dir, [scan.subject])]
-            sessions += [visit.session for visit in list_scans(self.sources.output_dir, [scan.subject])]
-            sessions += [row.scan.session for people in self._people.values() for row in people.get(scan.subject, [])]
-            sessions += [_session(row) for row in table.rows] if (table := self._sessions_table(scan)) else []
-            self._baselines[scan.subject] = tuple(visit_order(session) for session in sessions if session)
-        order = visit_order(scan.session)
-        return not FOLLOW_UP.fullmatch(scan.session or "") and all(
-            order <= each for each in self._baselines[scan.subject]
+    def _read_general_tables(self) -> list[Source]:
+        root, identifiers = self.sources.bids_dir, (*self._person_columns, *PERSON)
+        paths = [(GIVEN, path) for path in self.sources.phenotype]
+        paths += [(ALL_SESSIONS, root / "sessions.tsv"), (PARTICIPANTS, root / "participants.tsv")]
+        paths += [(ELSEWHERE, path) for path in sorted(root.glob("phenotype/[!.]*.tsv"))]
+        found = []
+        for rank, path in paths:
+            try:
+                found += [Source(rank, [read_table(path, identifiers)])] if os.path.lexists(path) else []
+            except InputError:
+                if rank != ELSEWHERE:
+                    raise
+                self.notes.append(f"phenotype/{path.name} is ignored. Give it with --phenotype to see its fault.")
+        for column in (*self._person_columns, *self._visit_columns):
+            if not any(column_key(column) in source.keys for source in found):
+                names = listing((name for source in found for name in source.tables[0].columns.values()), 40)
+                raise InputError(f"--column names {column}, but the tables' columns are: {names}.", Exit.USAGE)
+        return found
+
+    def _known_labels(self, general: Iterable[Source]) -> set[str]:
+        """Of folders, and those that are written with their prefix, which other spellings are matched to."""
+        written = {row.identifier for source in general if source.rank == PARTICIPANTS for row in source.rows}
+        labels = {parse_id(each).subject for each in written if each.startswith("sub-")}
+        unmatched = Subjects(self.people)
+        return {*self.people, *(label for label in labels if unmatched.find(label) == label)}
+
+    def _join(self, source: Source) -> None:
+        table, date_keys = source.tables[0], self._columns("acq_time", source)[0]
+        visit_key = table.find((*self._visit_columns, *(SESSION if source.rank == PARTICIPANTS else VISIT)))
+        people = self._rows_by_person(source, visit_key)
+        self.lines[source] = {subject: next(iter(rows.values()))[0].line for subject, rows in people.items()}
+        for subject, by_label in people.items():
+            if subject not in self.people and self._is_whole and source.rank != ELSEWHERE:
+                self._add_visit(Scan(subject), False)
+            if not (person := self.people.get(subject)):
+                continue
+            rows = by_label.pop("", [])
+            if rows[1:] and len(dated := _grouped(rows, table.find((*date_keys, *ELAPSED)))) > 1:
+                by_label |= {f" {text}": own for text, own in dated.items()}  # visits that only their times tell apart
+            elif rows:
+                person.personal.append(Place(source, rows, is_personal=True))
+            self._join_visits(person, source, by_label)
+
+    def _rows_by_person(self, source: Source, visit_key: str) -> dict[str, dict[str, list[Row]]]:
+        """By subject, and then by the visit's label, which is empty for a row of the whole person."""
+        table, first_rows = source.tables[0], dict[str, Row]()
+        people: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+        ignored = list(table.unnamed_lines)
+        for row in table.rows:
+            subject, session = scan_of(row, visit_key, self._subjects)
+            if subject not in self._subjects.known and (" " in row.identifier or not subject):  # a remark or a total
+                ignored.append(row.line)
+                continue
+            if (first := first_rows.setdefault(subject, row)).identifier != row.identifier and subject in self.people:
+                _require_same_person(first, row, subject)
+            people[subject][session or ""].append(row)
+        if ignored and source.rank != ELSEWHERE:
+            lines = listing(sorted(ignored))
+            self.notes.append(f"{table.path.name}: lines without a valid participant_id are ignored: {lines}.")
+        return people
+
+    def _join_visits(self, person: Person, source: Source, by_label: Mapping[str, list[Row]]) -> None:
+        if not by_label:
+            return
+        places = {label: Place(source, rows) for label, rows in by_label.items()}
+
+        def date_of(subject: Visit | str) -> float | None:
+            own = [places[subject]] if isinstance(subject, str) else [*person.places[subject], *person.personal]
+            return next(filter(None, map(self._date, own)), None)
+
+        has_diagnosis = any(any(self._columns("diagnosis", place.source)) for place in person.personal)
+        for visit, labels in match_visits(person.visits, list(places), date_of, has_diagnosis).items():
+            person.places[visit].append(Place(source, [row for label in labels for row in by_label[label]]))
+
+    def _settle(self, person: Person) -> None:
+        """Put the person's places in the order of precedence, and their visits in the order of time."""
+        dates: dict[Source, dict[Visit, float]] = defaultdict(dict)
+        ages: dict[Source, dict[Visit, float]] = defaultdict(dict)
+        elapsed: dict[Visit, float] = {}
+        for visit in person.visits:
+            places = person.places[visit] = sorted(person.places[visit] + person.personal, key=lambda place: place.rank)
+            for place in (each for each in reversed(places) if not each.is_personal):
+                if date := self._date(place):
+                    dates[place.source][visit] = date
+                if age := _reading(place, self._columns("age", place.source)[0], values.parse_age):
+                    ages[place.source][visit] = age
+                if (time := _reading(place, self._columns("", place.source)[0], _elapsed_years)) is not None:
+                    elapsed[visit] = time
+        constant = {source for source, own in ages.items() if len(set(own.values())) == 1}
+        ranked = sorted(self.all, key=lambda source: source.rank)
+        person.is_ordered = arrange(
+            person.visits,
+            [dates[source] for source in ranked if source in dates],
+            elapsed,
+            [ages[source] for source in ranked if source in ages and source not in constant],
         )
+        for source in constant:
+            years = [visit.years for visit in ages[source] if not math.isnan(visit.years)] or [0]
+            if max(years) - min(years) > 1 or _is_adnimerge(source):
+                person.repeats_age.add(source)
 
-    def _columns_of(self, name: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The columns that may hold a value for any visit, and those for the baseline alone."""
-        if column := self.sources.column.get(name.lower()):
-            is_baseline = name in BASELINE_COLUMNS and column.lower().endswith(("_bl", "_sc"))
-            return ((), (column,)) if is_baseline else ((column,), ())
-        return USUAL_COLUMNS.get(name, (name,)), BASELINE_COLUMNS.get(name, ())
+    def _date(self, place: Place) -> float | None:
+        try:
+            cells = place.source.cells(place.rows, self._columns("acq_time", place.source)[0])
+            return values.parse_date(cells[0]) if cells else None
+        except InputError as error:
+            table = place.rows[0].table.path
+            self._undated.setdefault(place.source, InputError(str(error).replace(str(table), table.name)))
+            return None
 
-    def _cells(self, table: Table | None, rows: Sequence[Row], name: str, scan: Scan) -> list[Cell]:
-        if not table or not rows:
-            return []
-        for columns, for_baseline in zip(self.columns[name], (False, True), strict=True):
-            key = _find_column(table, columns)
-            filled = [row for row in rows if key in row.cells]
-            if filled and (not for_baseline or self.is_baseline(scan)):
-                about = self._dictionary(table.path).get(key)
-                column, delimiter = table.columns[key], table.header.delimiter
-                return [Cell(row.cells[key], table.path, row.line, column, about, delimiter) for row in filled]
+    def _columns(self, name: str, source: Source) -> tuple[Sequence[str], Sequence[str]]:
+        """The source's columns that may hold a value for any visit, and those for the baseline alone."""
+        if (name, source) not in self._names:
+            usual = USUAL_COLUMNS.get(name, (name,)) if name else tuple(ELAPSED)
+            choices: tuple[Sequence[str], ...] = usual, BASELINE_COLUMNS.get(name, ())
+            if column := self.sources.column.get(name.lower()):
+                is_baseline = name in BASELINE_COLUMNS and column.lower().endswith(("_bl", "_sc"))
+                choices = ((), (column,)) if is_baseline else ((column,), ())
+            elif name == "hippocampus" and _is_adnimerge(source):  # there a volume, and here a share of the head
+                choices = (), ()
+            first, second = ([key for key in map(column_key, each) if key in source.keys] for each in choices)
+            self._names[name, source] = first, second
+        return self._names[name, source]
+
+    def _own_cells(self, person: Person, visit: Visit, name: str) -> list[Cell]:
+        for place in person.places[visit]:
+            usual, at_baseline = self._columns(name, place.source)
+            if (
+                usual
+                and self._holds_at(person, visit, place, name)
+                and (found := place.source.cells(place.rows, usual))
+            ):
+                return found
+            if at_baseline and visit.is_baseline and (found := place.source.cells(place.rows, at_baseline)):
+                return found
         return []
 
-    def _manufacturer(self, scan: Scan) -> list[Cell]:
-        name = t1w_metadata(self.sources.bids_dir, scan).get("Manufacturer")
-        if not name:  # a scan of another dataset brings it along with its features
-            sidecars = scan.anat_dir(self.sources.output_dir).glob("*_hemi-L_*.json")
-            name = next((read_record(path).get("Manufacturer") for path in sidecars), None)
-        text = " ".join(str(name or "").split())
-        return [Cell(text, Path("T1w.json"), 0, "Manufacturer")] if text.lower() not in ("", "n/a") else []
+    def _holds_at(self, person: Person, visit: Visit, place: Place, name: str) -> bool:
+        """Whether the place's value is this visit's, or may be the baseline's alone."""
+        if name == "age" and place.source in person.repeats_age:
+            return visit.is_baseline
+        if not place.is_personal or name not in BASELINE_COLUMNS or visit.is_baseline:
+            return True
+        if name == "age" and visit.is_first and "ageatscan" in place.source.keys:
+            return True
+        if name == "age" and not (visit.is_first and math.isnan(visit.since_baseline)):
+            return False
+        # Where the visits have a column of their own for what changes, the dataset's value is the baseline's.
+        others = (other for places in person.places.values() for other in places if not other.is_personal)
+        return place.rank == GIVEN_PERSON or not any(self._columns(name, other.source)[0] for other in others)
 
-    def _of_image(self, table: Table | None, scan: Scan) -> list[Row]:
-        if not table:
+    def _of_any_visit(self, person: Person, name: str, *, at_baseline: bool) -> list[Cell]:
+        """A value that the rows of other visits give too."""
+        for place in sorted((each for own in person.places.values() for each in own), key=lambda place: place.rank):
+            usual, baseline = self._columns(name, place.source)
+            is_repeated = name == "age" and (place.is_personal or place.source in person.repeats_age)
+            keys = [*baseline, *usual * is_repeated] if at_baseline else usual  # type: ignore[operator]
+            if keys and (found := place.source.cells(place.rows, keys)):
+                return found
+        return []
+
+    def _age_from_another_visit(self, person: Person, visit: Visit) -> list[Cell]:
+        """The nearest known age, and the time since. Without that time the age is unknown."""
+        if math.isnan(visit.years):
             return []
-        stem = t1w_stem(self.sources.bids_dir, scan)
-        return [row for row in table.rows if Path(row.identifier).name.startswith(f"{stem}.")]
-
-    def _sessions_table(self, scan: Scan) -> Table | None:
-        return self._read(self.sources.bids_dir / f"{scan.participant_id}/{scan.participant_id}_sessions.tsv", SESSION)
-
-    def _scans_table(self, scan: Scan) -> Table | None:
-        return self._read(scan.anat_dir(self.sources.bids_dir).with_name(f"{scan.name}_scans.tsv"), FILENAME)
-
-    def _read(self, path: Path, identifiers: Sequence[str]) -> Table | None:
-        if path not in self._tables:
-            self._tables[path] = read_table(path, identifiers, self._keep) if os.path.lexists(path) else None
-        return self._tables[path]
-
-    def _dictionary(self, table: Path) -> dict[str, Any]:
-        """What a table's JSON sidecar says of each column, by key. Per-person tables inherit the dataset's."""
-        if table not in self._sidecars:
-            inherited = self.sources.bids_dir / f"{table.stem.rpartition('_')[2]}.json"
-            paths = [inherited] if table.name.startswith("sub-") else []
-            found = [read_object(path) for path in (*paths, table.with_suffix(".json")) if os.path.lexists(path)]
-            self._sidecars[table] = {column_key(name): about for each in found for name, about in each.items()}
-        return self._sidecars[table]
+        timed = (other for other in person.visits if other is not visit and not math.isnan(other.years))
+        for other in sorted(timed, key=lambda other: abs(other.years - visit.years)):
+            if found := self._own_cells(person, other, "age"):
+                return [cell._replace(years_later=visit.years - other.years) for cell in found]
+        found = [] if math.isnan(visit.since_baseline) else self._of_any_visit(person, "age", at_baseline=True)
+        return [cell._replace(years_later=visit.since_baseline) for cell in found]
 
 
-def _find_column(table: Table, columns: Sequence[str]) -> str:
-    return next((key for key in map(column_key, columns) if key in table.columns), "")
+def _is_adnimerge(source: Source) -> bool:
+    return not source.keys.isdisjoint(("dxbl", "yearsbl", "examdatebl")) and values.is_from_adni(source.tables[0])
 
 
-def _by_person(table: Table) -> dict[str, list[Row]]:
-    people = defaultdict(list)
-    for row in table.rows:
-        people[row.scan.subject].append(row)
-    return dict(people)
+def _reading(place: Place, keys: Sequence[str], parse: Callable[[Cell], float]) -> float | None:
+    """A clock's reading. A faulty one is reported where its column is asked about."""
+    try:
+        return parse(cells[0]) if keys and (cells := place.source.cells(place.rows, keys)) else None
+    except InputError:
+        return None
 
 
-def _session(row: Row) -> str | None:
-    return parse_id("", row.identifier).session
+def _elapsed_years(cell: Cell) -> float:
+    return values.parse_number(cell) / ELAPSED[cell.column.key]
 
 
-def _same_visit(session: str | None, scan: Scan) -> bool:
-    """A scan without a session may be any of the person's visits, which must then agree."""
-    return bool(session) and (not scan.session or natural(session) == natural(scan.session))
+def _grouped(rows: Iterable[Row], key: str) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.text(key)].append(row)
+    return groups
 
 
-def _has_visit(sessions: Iterable[str | None], scan: Scan) -> bool:
-    return any(_same_visit(session, scan) for session in sessions)
-
-
-def _of_visit(rows: Sequence[Row], scan: Scan) -> list[Row]:
-    return [row for row in rows if _same_visit(row.scan.session, scan)]
-
-
-def _of_person(rows: Sequence[Row], name: str) -> list[Row]:
-    """Rows without a session; sex may come from any visit."""
-    return [row for row in rows if name == "sex" or not row.scan.session]
+def _require_same_person(first: Row, second: Row, subject: str) -> None:
+    """``1_23`` and ``12_3`` are two people. ``sub-123`` is how either is written once its signs are gone."""
+    written = {parse_id(row.identifier).subject.removesuffix(".0") for row in (first, second)}
+    if len({each for each in written if each != legal(each)}) > 1 or (subject.isdigit() and len(written) > 1):
+        raise InputError(
+            f"{first.table.path}, lines {first.line} and {second.line}: {first.identifier!r} and "
+            f"{second.identifier!r} are both sub-{subject} once their illegal signs are removed. Rename one of them."
+        )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mssmplus_app.cohort import change
-from mssmplus_app.cohort.cohort import FACTS, Cohort
+from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.conditions import Condition, as_text, counted
 from mssmplus_app.cohort.outcomes import Outcome, outcome_of
 from mssmplus_app.cohort.phenotype import STANDARD
@@ -103,7 +103,7 @@ class _Casting:
     def __init__(
         self, cohort: Cohort, options: QuestionOptions, needed: FeatureSet, faults: Mapping[str, str], texts: tuple
     ) -> None:
-        self.cohort, self._spellings = cohort, {column_key(name): name for name in (*STANDARD, *FACTS, *texts)}
+        self.cohort, self._spellings = cohort, {column_key(name): name for name in texts}
         self.outcome, self.options = outcome_of(options, self._spelt), self._in_one_spelling(options)
         self.where = [self._condition(text, "--where") for text in options.where]
         self.holdout = self._condition(options.holdout, "--holdout") if options.holdout else None
@@ -119,7 +119,7 @@ class _Casting:
             self.options = replace(self.options, age_degree=0)
 
     def _spelt(self, name: str) -> str:
-        return self._spellings.setdefault(column_key(name), name)
+        return self._spellings.setdefault(column_key(name), self.cohort.spelt(name))
 
     def _condition(self, text: str, flag: str) -> Condition:
         condition = Condition.parse(text, flag)
@@ -246,6 +246,8 @@ class _Casting:
                     f"The covariate {constant} is dropped, since its only value is {values[constant][0]}."
                 )
         self.options = replace(options, covariates=tuple(covariates))
+        for name in filter(None, (*(options.covariates or ()), *(options.baseline or ()), options.harmonize)):
+            self.census.require_repeated(name, self.analysed)
         if options.harmonize and self.analysed[options.harmonize].nunique() == 1:
             self.notes.append(
                 f"Everyone analysed has the same {options.harmonize}, so --harmonize finds no difference to remove."
@@ -281,7 +283,7 @@ class _Casting:
         if self.options.baseline is not None:
             return
         known = self.analysed[DEFAULT_BASELINE].notna()
-        is_outcome = any(column.startswith(DEFAULT_BASELINE) for column in self.outcome.columns)
+        is_outcome = any(column.lower().startswith(DEFAULT_BASELINE) for column in self.outcome.columns)
         is_free = not (self.options.published or is_outcome or DEFAULT_BASELINE in (self.options.covariates or ()))
         self.options = replace(
             self.options, baseline=(DEFAULT_BASELINE,) * bool(is_free and known.mean() >= NEARLY_ALL)

@@ -17,7 +17,7 @@ from mssmplus_app.io.files import write_json
 from mssmplus_app.io.store import Page, StoredFeatures, write_page
 from mssmplus_app.io.template import Template
 from mssmplus_app.messages import InputError
-from mssmplus_app.work.jobs import Job, fingerprint, is_finished
+from mssmplus_app.work.jobs import Job, fingerprint, is_finished, stamp
 from mssmplus_app.work.resources import GB
 from mssmplus_app.work.workspace import Workspace
 
@@ -32,20 +32,24 @@ class Slot:
     folder: Path
     column: int
     width: int
+    name: str  # of the scan and the family
     checksum: str = ""
     missing: Sequence[int] = ()
+    mean: float | None = None  # over the cortex, by area, and over the family's maps
     fault: str | None = None
 
 
 class Store:
-    """Scans are known by the fingerprints of their files, so nothing stale is reused and any subset is found."""
+    """Scans are known by the content of their files: nothing stale is reused, and a copied study is not read again."""
 
     def __init__(self, workspace: Workspace, template: Template) -> None:
         self.workspace, self.template = workspace, template
         self._folder = workspace.folder / "store"
-        self._keys: dict[tuple[str, str], str] = {}
+        self._keys: dict[str, str] = {}  # by the slot's name
         self._slots: dict[str, Slot] = {}
-        self._read_pages()
+        for folder in sorted(self._folder.glob("[!.]*")):
+            if is_finished(folder, folder.name):
+                self._read_page(folder)
 
     def pending_gb(self, files: Sequence[ScanFiles], feature_set: FeatureSet) -> float:
         maps = sum(len(FAMILIES[family].maps) * len(self._absent(files, family)) for family in feature_set.families)
@@ -56,13 +60,23 @@ class Store:
         for family in feature_set.families:
             absent = self._absent(files, family)
             for first in range(0, len(absent), width):
-                paths = {self._key(each, family): each.paths[family] for each in absent[first : first + width]}
-                digest, write = fingerprint(list(paths)), partial(_write, paths, family, self.template)
+                page = {_name(each, family): each.paths[family] for each in absent[first : first + width]}
+                digest = fingerprint({name: [*map(stamp, pair)] for name, pair in page.items()}, self.template.record)
+                write = partial(_write, page, family, self.template, self.workspace)
                 jobs.append(Job(f"{family} of {absent[first].scan.name}", self._folder / digest, digest, write))
+        if not jobs:
+            return
         page_gb = 4 * 8 * min(width, len(files)) * self.template.n_cortex / GB
         workers = 0 if self.pending_gb(files, feature_set) > WORTH_WORKERS_GB else 1
         self.workspace.run_all(jobs, "Reading features", memory_gb=0.3 + page_gb, reserved_gb=0.6, workers=workers)
-        self._read_pages()
+        for job in jobs:
+            self._keys |= {slot.name: key for key, slot in self._read_page(job.folder).items()}
+
+    def means(self, files: Sequence[ScanFiles], family: str) -> dict[str, float | None]:
+        """By the scan's name, the family's mean over the cortex. The scans that have it are loaded."""
+        files = [each for each in files if family in each.paths]
+        self.load(files, FeatureSet.of([family]))
+        return {each.scan.name: self.slot(each, family).mean for each in files}
 
     def features(self, files: Sequence[ScanFiles], feature_set: FeatureSet) -> StoredFeatures:
         pages = []
@@ -92,32 +106,54 @@ class Store:
         return "-".join(self.slot(files, family).checksum for family in feature_set.families)
 
     def _key(self, files: ScanFiles, family: str) -> str:
-        if (key := (files.scan.name, family)) not in self._keys:
-            self._keys[key] = fingerprint(files.paths[family], self.template.record)
-        return self._keys[key]
+        if (name := _name(files, family)) not in self._keys:
+            self._keys[name] = _key_of(name, files.paths[family], self.template, self.workspace)
+        return self._keys[name]
 
     def _absent(self, files: Sequence[ScanFiles], family: str) -> list[ScanFiles]:
-        return [each for each in files if self._key(each, family) not in self._slots]
+        """The files of a scan that the store has never seen are not opened here, so that they are read only once."""
+        seen = {slot.name for slot in self._slots.values()}
+        return [each for each in files if _name(each, family) not in seen or self._key(each, family) not in self._slots]
 
-    def _read_pages(self) -> None:
-        for folder in sorted(self._folder.glob("[!.]*")):
-            if is_finished(folder, folder.name):
-                scans = read_record(folder / "scans.json")
-                for column, (key, facts) in enumerate(scans.items()):
-                    self._slots[key] = Slot(folder, column, len(scans), **facts)
+    def _read_page(self, folder: Path) -> dict[str, Slot]:
+        scans = read_record(folder / "slots.json")
+        slots = {key: Slot(folder, column, len(scans), **facts) for column, (key, facts) in enumerate(scans.items())}
+        self._slots |= slots
+        return slots
 
 
-def _write(paths: dict[str, list[Path]], family: str, template: Template, folder: Path) -> None:
-    values = np.zeros((len(paths), len(FAMILIES[family].maps), template.n_cortex), np.float32)
-    facts: dict[str, dict[str, Any]] = {}
-    announce(path for pair in paths.values() for path in pair)
-    for column, (key, pair) in enumerate(paths.items()):
+def _name(files: ScanFiles, family: str) -> str:
+    return f"{files.scan.name} {family}"
+
+
+def _key_of(name: str, pair: Sequence[Path], template: Template, workspace: Workspace) -> str:
+    with workspace.digests(pair[0].parent) as digests:
+        return fingerprint(name, [digests.of(path) for path in pair], template.record)
+
+
+def _write(page: dict[str, list[Path]], family: str, template: Template, workspace: Workspace, folder: Path) -> None:
+    values = np.zeros((len(page), len(FAMILIES[family].maps), template.n_cortex), np.float32)
+    areas = template.to_cortex(side.areas_mm2 for side in template)
+    shares, slots = (areas / areas.sum()).astype(np.float32), dict[str, dict[str, Any]]()
+    announce(path for pair in page.values() for path in pair)
+    for own, (name, pair) in zip(values, page.items(), strict=True):
+        slot = slots[_key_of(name, pair, template, workspace)] = {"name": name}
         try:
-            missing = read_family(pair, family, template, values[column])
-            facts[key] = {"checksum": hashlib.sha256(values[column]).hexdigest()[:12], "missing": missing}
+            missing = read_family(pair, family, template, own)
+            mean = round(float((own * shares).sum(axis=1).mean()), 6)
+            slot |= {"checksum": hashlib.sha256(own).hexdigest()[:12], "missing": missing, "mean": mean}
         except InputError as error:
             if isinstance(error.__cause__, OSError):  # permissions or a network hiccup: not to be remembered
                 raise
-            facts[key] = {"fault": str(error)}
+            slot["fault"] = _without_folders(str(error), pair)
     write_page(folder / "values.f32", values)
-    write_json(folder / "scans.json", facts)
+    write_json(folder / "slots.json", slots)
+
+
+def _without_folders(fault: str, pair: Sequence[Path]) -> str:
+    """A reason goes into tables that are shared, so it names no path of this machine."""
+    for path in pair:
+        if path.is_symlink() and not path.exists():
+            return f"{path.name} is a link to a missing file; fetch it, or run the participant level again"
+        fault = fault.replace(str(path), path.name)
+    return fault.replace(" Copy or make it again.", " Copy it again, or run the participant level again.")

@@ -16,7 +16,7 @@ from mssmplus_app.features import FAMILIES, SPACES
 from mssmplus_app.io.bids import list_scans
 from mssmplus_app.io.derivatives import FORMAT_VERSION, feature_name, read_record, sidecar_of
 from mssmplus_app.io.formats import read_maps
-from mssmplus_app.io.freesurfer import HEMISPHERES
+from mssmplus_app.io.freesurfer import HEMISPHERES, names_in
 from mssmplus_app.io.scans import Scan
 from mssmplus_app.io.template import Hemisphere, Template
 from mssmplus_app.messages import Exit, InputError, listing
@@ -31,13 +31,12 @@ class ScanFiles:
     sidecars: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, scan: Scan, output_dir: Path, space: str) -> "ScanFiles":
+    def of(cls, scan: Scan, output_dir: Path, space: str, names: Sequence[str] = ()) -> "ScanFiles":
+        """``names`` are those in the scan's folder, if it has been listed already."""
         folder = scan.anat_dir(output_dir)
-        names = {path.name for path in folder.iterdir()}
-        paths = {
-            family: [folder / feature_name(scan, hemi, space, family) for hemi in HEMISPHERES] for family in FAMILIES
-        }
-        found = {family: pair for family, pair in paths.items() if all(path.name in names for path in pair)}
+        names = names or names_in(folder)
+        pairs = {family: [feature_name(scan, hemi, space, family) for hemi in HEMISPHERES] for family in FAMILIES}
+        found = {family: [folder / name for name in pair] for family, pair in pairs.items() if set(pair) <= set(names)}
         sidecars = {family: sidecar_of(pair[0]) for family, pair in found.items()}
         return cls(scan, found, {family: read_record(path) for family, path in sidecars.items() if path.name in names})
 
@@ -73,7 +72,8 @@ class ScanFiles:
 
 def find_features(output_dir: Path, space: str | None) -> tuple[str, list[ScanFiles]]:
     """The space, which is the only one present unless it is given, and the scans with any feature in it."""
-    spaces = {scan: _spaces(scan.anat_dir(output_dir)) for scan in list_scans(output_dir)}
+    names = {scan: names_in(scan.anat_dir(output_dir)) for scan in list_scans(output_dir)}
+    spaces = {scan: _spaces(own) for scan, own in names.items()}
     present = Counter(each for own in spaces.values() for each in own)
     found = listing(f"{name} ({count:,} scans)" for name, count in present.items())
     if not present or (space and space not in present):
@@ -85,12 +85,12 @@ def find_features(output_dir: Path, space: str | None) -> tuple[str, list[ScanFi
     if not space and len(present) > 1:
         raise InputError(f"{output_dir} holds features in {found}. Choose one with --space.", Exit.USAGE)
     space = space or next(iter(present))
-    return space, [ScanFiles.of(scan, output_dir, space) for scan, own in spaces.items() if space in own]
+    return space, [ScanFiles.of(scan, output_dir, space, names[scan]) for scan, own in spaces.items() if space in own]
 
 
-def _spaces(folder: Path) -> list[str]:
-    names = [path.name for path in folder.glob("*.shape.gii")]
-    return [space for space in SPACES if any(f"_space-{space}_" in name for name in names)]
+def _spaces(names: Sequence[str]) -> list[str]:
+    maps = " ".join(name for name in names if name.endswith(".shape.gii"))
+    return [space for space in SPACES if f"_space-{space}_" in maps]
 
 
 def common_settings(files: Sequence[ScanFiles], families: Iterable[str], template: Template) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def common_settings(files: Sequence[ScanFiles], families: Iterable[str], templat
 
 
 def freesurfer_era(version: str | None) -> str:
-    return "version 5 or earlier" if re.match(r"[1-5]\.", version or "") else "version 6 or later"
+    return "version 5 or earlier" if re.match(r"[1-5]\b", version or "") else "version 6 or later"
 
 
 def _require_one(kinds: Mapping[str, str], fault: str, remedy: str) -> None:
@@ -145,11 +145,11 @@ def announce(paths: Iterable[Path]) -> None:
 
 
 def _read_side(path: Path, family: str, side: Hemisphere, values: np.ndarray) -> np.ndarray:
-    arrays, names = read_maps(path), FAMILIES[family].maps
-    if len(arrays) == len(names) == 1:
-        arrays = dict(zip(names, arrays.values(), strict=True))
-    if not set(names) <= set(arrays) or any(arrays[name].size != side.n_vertices for name in names):
-        raise InputError(f"{path.name} should hold {', '.join(names)}, with {side.n_vertices:,} values each")
+    arrays = read_maps(path)
+    names = FAMILIES[family].match_arrays(list(arrays))
+    if not names or any(arrays[name].size != side.n_vertices for name in names):
+        wanted = ", ".join(FAMILIES[family].maps)
+        raise InputError(f"{path.name} should hold {wanted}, with {side.n_vertices:,} values each")
     missing = np.zeros(values.shape[1], bool)
     for row, name in zip(values, names, strict=True):
         row[:] = arrays[name].ravel()[side.cortex]
@@ -160,7 +160,14 @@ def _read_side(path: Path, family: str, side: Hemisphere, values: np.ndarray) ->
         raise InputError(f"{path.name} has no valid value at {missing.mean():.0%} of the cortex")
     if missing.any():
         _fill_from_neighbours(values, missing.copy(), side)
+    for row, name in zip(values, FAMILIES[family].maps, strict=True):
+        if _is_constant(row[:64]) and _is_constant(row):
+            raise InputError(f"{path.name} has the same {name} everywhere, {row[0]:.3g}, so it measures nothing")
     return missing
+
+
+def _is_constant(values: np.ndarray) -> bool:
+    return bool(np.ptp(values) <= 1e-5 * abs(values[0]))
 
 
 def _fill_from_neighbours(values: np.ndarray, missing: np.ndarray, side: Hemisphere) -> None:

@@ -1,24 +1,30 @@
-"""The one reader of the tables that users bring. Every cell stays text; ``values`` interprets it."""
+"""The one reader of the tables that users bring. Every cell stays text; ``cohort/values.py`` interprets it."""
 
 import csv
+import io
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+import sys
+import warnings
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bs4 import UnicodeDammit
-
-from mssmplus_app.io.scans import Scan, parse_id
+from mssmplus_app.io.files import unescape_formula
 from mssmplus_app.messages import Exit, InputError, listing
 
-PERSON = ("participant_id", "subject_id", "participant", "subject", "sub", "id")
-SESSION = ("session_id", "session")  # not "ses", which in OASIS is socioeconomic status
+# ADNI's tables number their rows in ID, so its PTID and RID come first.
+PERSON = ("participant_id", "subject_id", "participant", "subject", "sub", "PTID", "RID", "OASISID", "id")
+SESSION = ("session_id", "session", "VISCODE2", "VISCODE")  # not "ses", which in OASIS is socioeconomic status
+VISIT = (*SESSION, "visit", "visit_id", "visit_code", "visit_label", "timepoint", "wave")  # outside BIDS's own tables
 FILENAME = ("filename",)
 MISSING = frozenset(
     {"", "n/a", "na", "n.a.", "nan", "<na>", "null", "#n/a", "\\n", "-", "--", "\u2013", "\u2014", ".", "?"}
 )
+KEPT_AS_TEXT = re.compile(r"""^=?"(.*)"$|^'(.*)'$|^'(?=\d)""")  # how spreadsheets guard a cell
+INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
 DELIMITERS = "\t,;|"
 MAX_BYTES, MAX_LINES, MAX_COLUMNS, MAX_TITLE_LINES = 64 * 2**20, 200_000, 20_000, 30
 
@@ -34,96 +40,158 @@ class Header(NamedTuple):
         return max(position for position, name in enumerate(self.names, 1) if name)
 
 
-class Row(NamedTuple):
-    """``cells`` holds the values that are not missing, by the key of their column."""
-
-    line: int
-    identifier: str
-    cells: dict[str, str]
-
-    @property
-    def scan(self) -> Scan:
-        """Whom a row of a table of people describes; without a session if it describes the whole person."""
-        sessions = (self.cells[key] for key in map(column_key, SESSION) if key in self.cells)
-        return parse_id(self.identifier, next(sessions, ""))
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Table:
     path: Path
     header: Header
-    rows: list[Row]
-    unnamed_lines: list[int]  # rows with values and no identifier
+    rows: list["Row"] = field(default_factory=list)
+    unnamed_lines: list[int] = field(default_factory=list)  # rows with values and no identifier
 
     @cached_property
     def columns(self) -> dict[str, str]:
         """The file's spelling of each column, by its key."""
-        return {column_key(name): name for name in self.header.names if name}
+        return {column_key(name): name for name in self.header.names if column_key(name)}
+
+    @cached_property
+    def positions(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {key: [] for key in self.columns}
+        for position, name in enumerate(self.header.names):
+            found.get(column_key(name), []).append(position)
+        return found
+
+    def find(self, names: Iterable[str]) -> str:
+        """The key of the first of these columns that the table has, or an empty text."""
+        for name in names:
+            if (key := column_key(name)) in self.columns:
+                return key
+        return ""
 
 
-@lru_cache(maxsize=4096)
+@dataclass(eq=False, slots=True)
+class Row:
+    """Its cells are tidied only when they are read, so a fault in an unused column harms nothing."""
+
+    table: Table
+    line: int
+    texts: list[str]
+
+    @property
+    def identifier(self) -> str:
+        return self.text(self.table.header.identifier)
+
+    def text(self, key: str) -> str:
+        """Empty if the value or the column is missing."""
+        found = ""
+        for position in self.table.positions.get(key, ()):
+            text = _tidy(self.texts[position]) if position < len(self.texts) else ""
+            if text and found and text != found:
+                raise InputError(
+                    f"{self.table.path}, line {self.line}: two columns are named {key}, and hold {found[:60]!r} and "
+                    f"{text[:60]!r}. Rename one."
+                )
+            found = found or text
+        return found
+
+
+@lru_cache(maxsize=2**15)
 def column_key(name: str) -> str:
     """Equal for ``participant_id``, ``Participant ID`` and ``ParticipantID``."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def read_table(path: Path, identifiers: Sequence[str], keep: Collection[str]) -> Table:
-    """Read the rows below the first line that names one of ``identifiers``, and of them the columns in ``keep``."""
-    lines = read_lines(path)
+@lru_cache(maxsize=2**15)
+def _tidy(text: str) -> str:
+    text = " ".join((text if text.isascii() else text.translate(INVISIBLE)).split())
+    if text.startswith(("=", '"', "'")):
+        text = unescape_formula(KEPT_AS_TEXT.sub(r"\1\2", text))
+    return "" if text.lower() in MISSING else text
+
+
+def read_table(path: Path, identifiers: Sequence[str], lines: Sequence[str] | None = None) -> Table:
+    """Read the rows below the line of column names, which must hold one of ``identifiers``."""
+    lines = read_lines(path) if lines is None else lines
     header = find_header(lines, identifiers)
     if not header:
         first = next((line.strip() for line in lines if line.strip()), "")
+        remedy = " If the people's column has another name, give it with --column participant_id=COLUMN."
         raise InputError(
             f"{path} has no {identifiers[0]} column: it {f'begins with {first[:100]!r}' if first else 'is empty'}. "
             f"It needs a line of at most {MAX_COLUMNS:,} column names, separated by tabs, commas or semicolons."
+            + remedy
+            * (PERSON[0] in identifiers)
         )
-    keys = [column_key(name) for name in header.names]
-    wanted = {column_key(name) for name in (*keep, *SESSION, header.identifier)}
-    kept = [(position, key) for position, key in enumerate(keys) if key in wanted]
-    rows, unnamed = [], []
+    table = Table(path, header)
     for line, texts in _records(path, lines, header):
-        cells = _cells(path, line, texts, kept)
-        identifier = cells.pop(header.identifier, "")
-        if column_key(identifier) == header.identifier:  # tables joined end to end repeat their header
-            _require_same_header(path, line, texts, keys)
+        row = Row(table, line, list(map(sys.intern, texts)))  # a wide table repeats most of its texts
+        if column_key(identifier := row.identifier) == header.identifier:  # tables joined end to end
+            _require_same_header(row)
         elif identifier:
-            rows.append(Row(line, identifier, cells))
-        elif cells:
-            unnamed.append(line)
-    return Table(path, header, rows, unnamed)
+            table.rows.append(row)
+        elif any(map(_tidy, texts)):
+            table.unnamed_lines.append(line)
+    return table
 
 
 def read_lines(path: Path) -> list[str]:
+    """Of a text file, or of a workbook's first sheet as if it were saved with tabs."""
+    from bs4 import UnicodeDammit
+
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(min(path.stat().st_size, MAX_BYTES) + 1)
     except OSError as error:
         remedy = " Fetch it with datalad get." if path.is_symlink() and not path.exists() else ""
         raise InputError(f"{path} cannot be read: {error.strerror}.{remedy}", Exit.MISSING_INPUT) from error
-    if len(content) > MAX_BYTES or max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+    _require_within_limits(path, len(content), 0)
+    if content.startswith(b"PK\x03\x04"):
+        return _sheet_lines(path, content)
+    _require_within_limits(path, 0, max(content.count(b"\n"), content.count(b"\r")))
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    if "\0" in text:
+        raise InputError(f"{path} is not a text table. Save it as TSV or CSV in UTF-8, or as an .xlsx workbook.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def _require_within_limits(path: Path, size: int, lines: int) -> None:
+    if size > MAX_BYTES or lines > MAX_LINES:
         raise InputError(
             f"{path} is beyond the limit for a table, {MAX_BYTES // 2**20} MB and {MAX_LINES:,} lines. "
             "Keep only the rows and columns that the analysis needs."
         )
-    # A byte-order mark, then these in order. Statistical detectors garble short UTF-8 tables.
-    text = UnicodeDammit(content or b"\n", user_encodings=["utf-8", "windows-1252"]).unicode_markup
-    if text is None or "\0" in text:
-        raise InputError(f"{path} is not a text table. Save it as TSV or CSV, in UTF-8.")
-    return re.split(r"\r\n|\r|\n", text.replace("\ufeff", "").replace("\u200b", ""))
+
+
+def _sheet_lines(path: Path, content: bytes) -> list[str]:
+    from openpyxl import load_workbook
+
+    saved = io.StringIO()
+    writer = csv.writer(saved, delimiter="\t", lineterminator="\n")
+    try:
+        unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
+        _require_within_limits(path, unpacked // 4, 0)  # a cell takes several times more room in XML than in text
+        with warnings.catch_warnings(action="ignore"):  # about styles and other things that are not read
+            sheet = load_workbook(io.BytesIO(content), read_only=True, data_only=True).worksheets[0]
+            sheet.reset_dimensions()  # some programs record them wrongly
+            for line, cells in enumerate(sheet.values, 1):
+                writer.writerow(" ".join(cell.split()) if isinstance(cell, str) else cell for cell in cells)
+                _require_within_limits(path, saved.tell(), line)
+    except InputError:
+        raise
+    except Exception as error:  # a damaged workbook can fail anywhere in the library
+        raise InputError(f"{path} cannot be read as a workbook. Save it as TSV or CSV, or as .xlsx.") from error
+    return saved.getvalue().split("\n")
 
 
 def find_header(lines: Sequence[str], identifiers: Sequence[str]) -> Header | None:
     """The line of column names, which titles and comments may precede."""
-    candidates = []
+    candidates, wanted = [], [column_key(name) for name in identifiers]
     for number, line in enumerate(lines[:MAX_TITLE_LINES], 1):
-        if re.match(r"sub-(?!id\b)[A-Za-z0-9+]+([\t,;|]|$)", line):  # the rows have begun
+        if re.match(r"(sub|ses)-(?!id\b)[A-Za-z0-9+]+([\t,;|]|$)", line):  # the rows have begun
             break
-        for delimiter in DELIMITERS:
+        for delimiter in [each for each in DELIMITERS if each in line] or DELIMITERS[:1]:
             if line.count(delimiter) < MAX_COLUMNS:
-                names = [name.strip(" \t\xa0\"'") for name in _split(line, delimiter)]
+                names = [name.strip(" \t\xa0\ufeff\"'") for name in _split(line, delimiter)]
                 keys = {column_key(name) for name in names}
-                found = [key for key in map(column_key, identifiers) if key in keys]
-                candidates += [Header(number, delimiter, names, key) for key in found[:1]]
+                candidates += [Header(number, delimiter, names, key) for key in wanted if key in keys][:1]
     # A title may hold an identifier's name too, but the header is wider.
     return max(candidates, key=lambda header: header.width, default=None)
 
@@ -161,18 +229,10 @@ def _records(path: Path, lines: Sequence[str], header: Header) -> Iterator[tuple
         ) from error
 
 
-def _cells(path: Path, line: int, texts: Sequence[str], kept: Sequence[tuple[int, str]]) -> dict[str, str]:
-    cells: dict[str, str] = {}
-    for position, key in kept:
-        text = " ".join(texts[position].split()) if position < len(texts) else ""
-        text = re.sub(r"""^=?"(.*)"$|^'(.*)'$|^'(?=\d)""", r"\1\2", text)  # how spreadsheets keep a cell as text
-        if text.lower() not in MISSING and cells.setdefault(key, text) != text:
-            raise InputError(
-                f"{path}, line {line}: two columns are named {key}, and hold {cells[key]!r} and {text!r}. Rename one."
-            )
-    return cells
-
-
-def _require_same_header(path: Path, line: int, texts: Sequence[str], keys: Sequence[str]) -> None:
-    if [key for key in map(column_key, texts) if key] != [key for key in keys if key]:
-        raise InputError(f"{path}, line {line}: a second table begins, with columns {listing(texts)}. Merge the two.")
+def _require_same_header(row: Row) -> None:
+    found, first = ([key for key in map(column_key, names) if key] for names in (row.texts, row.table.header.names))
+    if found != first:
+        raise InputError(
+            f"{row.table.path}, line {row.line}: a second table begins, with columns {listing(row.texts)}. Merge the "
+            "two, or save them as two files."
+        )
