@@ -5,7 +5,7 @@ is what a cohort's own fitted models reach on people outside the cohort.
 """
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,9 @@ from real_cohorts import DATA, abide
 from scipy.special import expit
 from timing import markdown
 
-from mssmplus_app.models.evaluation import JUDGES
+from mssmplus_app.models.estimators import SurfaceClassifier
+from mssmplus_app.models.evaluation import JUDGES, Evaluation
+from mssmplus_app.models.folds import FitRules, cross_validation
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.metrics import Estimate, Sample
 
@@ -185,17 +187,49 @@ CONFOUNDS = {  # people, and simulated sites
 }
 
 
+def at_chance(estimates: Sequence[Estimate], chance: float) -> list[str]:
+    means = pd.DataFrame(judged(each, chance) for each in estimates).mean()
+    return [f"{means['value']:.3f}", f"{means['covered']:.1%}", f"{means['above']:.1%}"]
+
+
 def confounding(people: Population, cohorts: int, rng: np.random.Generator) -> pd.DataFrame:
     rows = []
     for kind, judge in JUDGES.items():
         for case in (case for case, (_, simulated) in CONFOUNDS.items() if simulated or people.sites.any()):
-            pairs = [confounded(people, case, kind, rng) for _ in range(cohorts)]
-            plain, balanced = (
-                pd.DataFrame(judged(pair[which], judge.chance) for pair in pairs).mean() for which in (0, 1)
-            )
-            means = [f"{each['value']:.3f}" for each in (plain, balanced)]
-            rows.append([case, judge.title, *means, f"{balanced['covered']:.1%}", f"{balanced['above']:.1%}"])
+            plain, balanced = zip(*(confounded(people, case, kind, rng) for _ in range(cohorts)), strict=True)
+            rows.append([case, judge.title, at_chance(plain, judge.chance)[0], *at_chance(balanced, judge.chance)])
     return pd.DataFrame(rows, columns=["Cohort", "Score", "Plain", "Balanced", "Covers chance", "Better than chance"])
+
+
+OWN_CASES = {
+    "240 people": {},
+    "240 people; sites differ in their share of cases": {"confound": "site"},
+    "240 people; most cases at 1.5 T": {"confound": "field"},
+    "80 people at 21 sites, which differ in their share": {"confound": "site", "people": 80},
+}
+
+
+def own_scores(seed: int, **case: object) -> list[Estimate]:
+    """The plain and the balanced AUROC without disease, from the command's folds and its ``linear`` model."""
+    cohort = abide(seed, disease="none", **case)
+    people = cohort.people.astype(dict.fromkeys(cohort.people.columns.intersection(["field_strength"]), str))
+    covariates = tuple(people.columns.intersection(["age", "sex", "site", "field_strength"]))
+    rules, labels = FitRules(covariates, tuple(set(covariates) - {"age"})), people["label"].to_numpy()
+    X, everyone = pd.DataFrame(np.hstack(list(cohort.tables.values()))).join(people[list(covariates)]), people.index
+    for split in cross_validation(everyone.to_numpy(), labels, np.empty(0, int), FOLDS, seed, rules.sites(people)):
+        model = SurfaceClassifier(covariates=covariates).fit(X.iloc[split.train], labels[split.train])
+        people.loc[split.test, "probability"] = model.predict_proba(X.iloc[split.test])[:, 1]
+        people.loc[split.test, "fold"] = split.name
+    evaluation = Evaluation(people.assign(features="mssm", model="linear"), people, rules)
+    return [evaluation.estimate(("mssm", "linear"), name) for name in ("auroc", "auroc_balanced")]
+
+
+def own_model(seeds: range) -> pd.DataFrame:
+    rows = []
+    for title, case in OWN_CASES.items():
+        plain, balanced = zip(*(own_scores(seed, **case) for seed in seeds), strict=True)
+        rows += [[title, name, *at_chance(found, 0.5)] for name, found in (("Plain", plain), ("Balanced", balanced))]
+    return pd.DataFrame(rows, columns=["Cohort", "AUROC", "Mean", "Covers chance", "Better than chance"])
 
 
 def main() -> None:
@@ -215,6 +249,9 @@ def main() -> None:
     print(f"### Width on noise, as a multiple of the bootstrap's\n\n{markdown(ratios)}\n")
     table = confounding(list(populations.values())[-1], options.cohorts, rng)
     print(f"### No disease, and sites that differ in their outcomes\n\n{markdown(table)}")
+    if DATA.exists():
+        table = own_model(range(1000 * (1 + options.seed), 1000 * (1 + options.seed) + options.cohorts // 2))
+        print(f"\n### No disease, and the command's own model\n\n{markdown(table)}")
 
 
 if __name__ == "__main__":
