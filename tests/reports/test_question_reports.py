@@ -23,7 +23,7 @@ def root(tmp_path_factory, template):
         visits=4,
         yearly_change=0.4,
         apoe_effect=1.5,
-        converters=0.5,
+        converters=0.85,
     )
     write_cohort(Simulation(template, scenario), root / "bids", root / "out", ["thickness"])
     return root
@@ -61,11 +61,11 @@ def root(tmp_path_factory, template):
             "usable visits.*least-squares slope",
         ),
         (
-            ("--converts", "MCI", "AD", "--within", 3, *LINEAR, "--analyses", "classify"),
-            "Conversion from MCI to AD within 3 years",
+            ("--converts", "MCI", "AD", "--within", 2, *LINEAR, "--analyses", "classify"),
+            "Conversion from MCI to AD within 2 years",
             "MCI converters from stable MCI",
             {"classification_curves"},
-            "diagnosed AD within 3 years",
+            "diagnosed AD within 2 years",
         ),
     ],
     ids=["outcome", "trend", "interaction", "change", "conversion"],

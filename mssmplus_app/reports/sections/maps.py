@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.features import FAMILIES, FeatureSet
+from mssmplus_app.features import FAMILIES, Family, FeatureSet
 from mssmplus_app.io.surface_maps import statistic_ending
 from mssmplus_app.messages import count
 from mssmplus_app.reports import plots
@@ -194,7 +194,7 @@ def _cluster_plots(results: Results, clusters: pd.DataFrame) -> Blocks:
         y, family = means[f"{row.features}_cluster{row.cluster}_{feature}"], FAMILY_OF[feature]
         if asked["change"]:
             y = y - y.groupby(means["participant_id"]).transform("first")
-        y_label = f"{family.title}, {family.unit or 'ratio' * (len(family.maps) > 1)}".removesuffix(", ")
+        y_label = f"{'Change in ' + family.noun if asked['change'] else family.title}{_unit(family)}"
         panels[f"{row.cluster}: {row.hemi} {row.peak_region}"] = people.assign(y=y, y_label=y_label)
     if asked["change"]:
         picture, title = plots.trajectories(panels, results.colours, with_trend=True), "Trajectories in the clusters"
@@ -210,6 +210,11 @@ def _cluster_plots(results: Results, clusters: pd.DataFrame) -> Blocks:
     yield results.figure("cluster_means", picture, title, caption)
 
 
+def _unit(family: Family) -> str:
+    """For an axis, after the family's name. A ratio is easily read the wrong way round."""
+    return f", {family.unit}" if family.unit else f" (higher: {family.higher})"
+
+
 def _plotted_people(results: Results, means: pd.DataFrame) -> tuple[pd.DataFrame, str]:
     """Each scan's ``x`` and ``group`` in the plots of clusters, and what ``x`` is."""
     question, moderator = results.question, results.question.record["interaction"]
@@ -222,8 +227,8 @@ def _plotted_people(results: Results, means: pd.DataFrame) -> tuple[pd.DataFrame
         groups = groups + ", " + _halves(means["moderator"], moderator) if moderator else groups
         means = means.assign(years=means["years"] - means["years"].groupby(means["participant_id"]).transform("first"))
     elif moderator and question.groups:
-        levels = question.record["interaction_levels"]
-        x, x_label = means["moderator"].astype(str) if levels else means["moderator"], moderator
+        x, x_label = means["moderator"], moderator
+        x = x.astype(str).str.removesuffix(".0") if x.nunique() <= 3 else x
     elif moderator:
         groups = _halves(means["moderator"], moderator)
     return means.filter(["participant_id", "years"]).assign(x=x, group=groups), x_label
@@ -292,7 +297,9 @@ def regions(results: Results) -> Blocks:
         + ".",
         first=not (results.has("maps") or results.has("classification")),
     )
-    yield Text(f"The atlas is {facts['atlas']}. The tables describe single people, so this page does not hold them.")
+    yield Text(
+        f"The atlas is {series(facts['atlas'])}. The tables describe single people, so this page does not hold them."
+    )
     yield from (Text(note, "Note.") for note in facts["notes"])
     yield from _region_plot(results, has_scores and results.people["group"].nunique() > 1)
 
@@ -305,7 +312,7 @@ def _region_plot(results: Results, as_scores: bool) -> Blocks:
     for family in [each for each in families if each.direction][:3] or families[:3]:
         columns = people.filter(regex=f"^{middle_map(family)}_[LR]_")
         names = columns.columns.str[len(middle_map(family)) + 3 :]
-        title = f"{family.title}, {'z-score' if as_scores else family.unit or 'mean'} (higher: {family.higher})"
+        title = f"{family.title}, z-score (higher: {family.higher})" if as_scores else family.title + _unit(family)
         panels[title] = columns.T.groupby(names, sort=False).mean().T.iloc[:, :MOST_REGIONS]
     if all(each.size for each in panels.values()):
         caption = (

@@ -102,10 +102,11 @@ def scores(results: Results) -> Blocks:
     metrics, external = results.table("classification/metrics.tsv"), "model" in results.facts
     main, scoring = results.main_row(metrics), scoring_of(metrics)
     kind = "on these people" if external else "in cross-validation"
-    yield Headline(number(main[scoring.main], ".2f"), f"{scoring.title} of {method_prose(main)}, {kind}")
+    what = "correlation of true values with those" if scoring is NUMBER else scoring.title
+    yield Headline(number(main[scoring.main], ".2f"), f"{what} of {method_prose(main)}, {kind}")
     if results.facts["covariates"] and pd.notna(main[scoring.balanced]):
         held = column_series(results.facts["covariates"])
-        yield Headline(f"{main[scoring.balanced]:.2f}", f"{scoring.title} with {held} held equal")
+        yield Headline(f"{main[scoring.balanced]:.2f}", f"the same with {held} held equal")
     yield _verdict(results, main, capital(kind))
     yield from _comparisons(results, main, metrics)
     yield from _evaluation(results, "classification")
