@@ -241,7 +241,9 @@ class ParticipantRun:
         counts = len(pending) - len(later), len(later), sound - len(pending), len(self.plans) - sound
         log.info("To measure: %d. To reconstruct first: %d. Done before: %d. Not usable: %d.", *counts)
         stages = [[each.cost for each in later], [plan.measurement.cost for plan in pending if plan.measurement]]
-        log.info("%s Nothing was written.", costs.describe(stages, self.workspace.resources, self.settings.output_dir))
+        start_s = 0.7 + costs.START_S * bool(self.settings.model) + 0.003 * len(self.plans)
+        needs = costs.describe(stages, self.workspace.resources, self.settings.output_dir, start_s=start_s)
+        log.info("%s Nothing was written.", needs)
 
     def summarise(self) -> None:
         output, noted = self.settings.output_dir, defaultdict(list)

@@ -124,7 +124,6 @@ class Measurement:
             recon.folder, self.template, sampling=self.sampling, compute_lgi=self.compute_lgi
         )
         record = {**self.provenance, **result.facts}
-        record |= {"LongitudinalBase": recon.base} if recon.base else {}
         for family, sides in result.maps.items():
             for hemi, values in sides.items():
                 path = folder / feature_name(self.scan, hemi, space, family)

@@ -78,9 +78,10 @@ def _content_fault(output: Path, for_scans: bool) -> str | None:
         return None
     if tools and for_scans:
         return f"holds the results of {tools[0]}, whose files have the same names as ours"
-    if any(output.glob("sub-*/**/*_space-*.shape.gii")):  # feature files that were made elsewhere, or copied by hand
-        return None
-    if _is_raw(description) or any(any(person.rglob("*.nii*")) for person in islice(output.glob("sub-*"), 20)):
+    has_images = any(any(person.rglob("*.nii*")) for person in islice(output.glob("sub-*"), 20))
+    if not (has_images and _is_raw(description)) and any(output.glob("sub-*/**/*_space-*.shape.gii")):
+        return None  # feature files that were made elsewhere, or copied by hand
+    if has_images or _is_raw(description):
         return "is a raw BIDS dataset"
     if for_scans and (pages := [*output.glob("index.html"), *output.glob("sub-*.html")]):
         return f"holds a page {pages[0].name} that MSSM+ did not write, and would replace"

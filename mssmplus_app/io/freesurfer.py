@@ -18,7 +18,7 @@ HEMISPHERES = {"L": "lh", "R": "rh"}
 VOLUME, STATS = "orig.mgz", "aseg.stats"
 FOR_RESAMPLING = ("sphere.reg", "cortex.label")
 REQUIRED = (*(name for each in FAMILIES.values() if each.is_required for name in each.files), *FOR_RESAMPLING)
-READ = (*(name for each in FAMILIES.values() for name in each.files), *FOR_RESAMPLING, STATS)
+READ = (*dict.fromkeys(name for each in FAMILIES.values() for name in each.files), *FOR_RESAMPLING, STATS)
 USUAL_PLACES = (
     "derivatives/freesurfer",
     "derivatives/*[fs]mriprep*/sourcedata/freesurfer",

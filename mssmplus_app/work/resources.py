@@ -12,6 +12,7 @@ import psutil
 from mssmplus_app.messages import Exit, InputError, count
 
 GB = 10**9
+START_S = 3.0  # to import torch and pandas
 PROCESS_GB = 0.5  # Python with torch loaded
 PARENT_GB = 0.8  # and the template and tables, while it waits for workers
 RESERVED_GB = 0.3  # for the process that waits for the workers
@@ -64,9 +65,6 @@ def _cgroup_limits() -> list[int]:
     return [int(text) for text in texts if text.isdigit()]
 
 
-START_S = 3.0
-
-
 @dataclass(frozen=True)
 class Cost:
     """Of one job, on its share of the processors."""
@@ -80,19 +78,23 @@ class Cost:
 
 
 def describe(
-    stages: Sequence[Sequence[Cost]], resources: Resources, output_dir: Path, reserved_gb: float = RESERVED_GB
+    stages: Sequence[Sequence[Cost]],
+    resources: Resources,
+    output_dir: Path,
+    reserved_gb: float = RESERVED_GB,
+    start_s: float = START_S,
 ) -> str:
     """The needs of stages that run one after the other. ``reserved_gb`` is for the process that waits for workers."""
-    seconds, memory_gb = START_S, reserved_gb
+    seconds, memory_gb = start_s, reserved_gb
     for jobs in filter(None, stages):
         each_gb = max(job.memory_gb for job in jobs)
         workers = count_workers(resources, len(jobs), each_gb, reserved_gb)
         seconds += sum(job.seconds for job in jobs) / workers
         memory_gb = max(memory_gb, reserved_gb + workers * each_gb if workers > 1 else each_gb)
     disk_gb = sum(job.disk_gb for jobs in stages for job in jobs)
-    length, unit = (3600, "hours") if seconds > 7200 else (60, "minutes") if seconds > 120 else (1, "seconds")
+    length, unit = (3600, "hour") if seconds > 7200 else (60, "minute") if seconds > 120 else (1, "second")
     return (
-        f"Needs about {seconds / length:.0f} {unit} on {count(resources.cpus, 'processor')}, "
+        f"Needs about {count(max(round(seconds / length), 1), unit)} on {count(resources.cpus, 'processor')}, "
         f"{memory_gb:.1f} GB of memory ({resources.memory_gb:.1f} allowed) "
         f"and {disk_gb:.2f} GB of disk ({free_disk_gb(output_dir):.0f} free)."
     )

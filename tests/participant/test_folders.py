@@ -121,7 +121,7 @@ def test_a_dry_run_says_who_and_how_much_and_writes_nothing(study, capsys):
     assert study.run("--dry-run") == 0
     log = capsys.readouterr().err
     assert "Would measure sub-01" in log and "lh.sulc is empty" in log
-    assert all(words in log for words in ("Not usable: 1", "seconds", "GB of memory", "GB of disk"))
+    assert all(words in log for words in ("Not usable: 1", "second", "GB of memory", "GB of disk"))
     assert not study.output.exists()
 
 
