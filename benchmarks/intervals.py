@@ -234,7 +234,7 @@ def own_model(seeds: range) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cohorts", type=int, default=400, help="in each setting")
+    parser.add_argument("--cohorts", type=int, default=200, help="in each setting")
     parser.add_argument("--seed", type=int, default=0, help="the intervals were tuned on seeds from 100 up")
     options = parser.parse_args()
     rng = np.random.default_rng(options.seed)
@@ -250,7 +250,7 @@ def main() -> None:
     table = confounding(list(populations.values())[-1], options.cohorts, rng)
     print(f"### No disease, and sites that differ in their outcomes\n\n{markdown(table)}")
     if DATA.exists():
-        table = own_model(range(1000 * (1 + options.seed), 1000 * (1 + options.seed) + options.cohorts // 2))
+        table = own_model(range(1000 * (1 + options.seed), 1000 * (1 + options.seed) + options.cohorts))
         print(f"\n### No disease, and the command's own model\n\n{markdown(table)}")
 
 

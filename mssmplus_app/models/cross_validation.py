@@ -151,7 +151,9 @@ class CrossValidation:
         unscored = self.subgroups.dropna(subset="note").drop_duplicates(["variable", "value"])
         for column in self.experiment.setup.question.options.subgroups or ():
             if len(values := unscored["value"][unscored["variable"] == column]):
-                found.append(f"These values of {column} have too few people for a score: {listing(values)}.")
+                found.append(
+                    f"These values of {column} could not be scored, and subgroups.tsv says why: {listing(values)}."
+                )
         flagged = self.metrics.dropna(subset="warning")
         found += [f"{row.model} on {row.features}: {row.warning}" for row in flagged.itertuples()]
         return found + list(self.left_out.warnings if self.left_out else ())
