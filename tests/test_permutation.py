@@ -103,7 +103,7 @@ def test_clusters_equal_mnes(cohort):
 
 def test_the_closed_form_equals_a_pls_refitted_on_each_labelling(cohort):
     values, labels, covariates = cohort
-    test = PermutationTest(labels, covariates, permutations=39, cluster_p=0.05)
+    test = PermutationTest(labels, covariates, permutations=39, cluster_p=0.05, randomization="permute")
     result = test.run([Surface(values[30:50], GRID[30:50, 30:50], AREAS[:20])], {"all": [0, 1, 2]})["all"]
     r2 = np.empty((20, 40))
     for vertex, maps in enumerate(values[30:50].astype(float)):
@@ -122,7 +122,7 @@ def test_the_closed_form_equals_a_pls_refitted_on_each_labelling(cohort):
 
 
 @pytest.mark.parametrize("correction", ["cluster", "tfce"])
-@pytest.mark.parametrize("randomization", ["flip", "scale"])
+@pytest.mark.parametrize("randomization", ["flip", "mix"])
 def test_block_size_threads_and_other_sets_change_nothing(cohort, monkeypatch, correction, randomization):
     values, labels, covariates = cohort
     test = PermutationTest(labels, covariates, permutations=199, correction=correction, randomization=randomization)
@@ -194,7 +194,7 @@ def test_union_find_agrees_with_scipy(seed, share):
     assert_allclose(largest_clusters(passed.sum(1), passed.nonzero()[1].astype(np.int32), 5, GRID, areas), expected)
 
 
-@pytest.mark.parametrize(("cases", "where", "expected"), [(8, slice(None), "scale"), (20, slice(0, 96), "flip")])
+@pytest.mark.parametrize(("cases", "where", "expected"), [(8, slice(None), "mix"), (20, slice(0, 96), "flip")])
 def test_noisier_cases_give_no_more_clusters_than_stated(rng, cases, where, expected):
     labels, found = np.arange(100) < cases, []
     assert PermutationTest(labels, permutations=1).randomization == expected
@@ -207,6 +207,14 @@ def test_noisier_cases_give_no_more_clusters_than_stated(rng, cases, where, expe
     assert clusters <= 0.12
     assert vertices == pytest.approx(0.05, abs=0.015)
     assert unguarded > 0.15
+
+
+def test_one_wild_scan_does_not_hide_an_effect(cohort):
+    values, labels, _ = cohort
+    clean = run(values, labels).logp[:40].mean()
+    values[..., -1] += 30
+    assert run(values, labels).logp[:40].mean() > 0.9 * clean
+    assert run(values, labels, randomization="permute").logp[:40].mean() < 0.1 * clean
 
 
 def test_tiny_sites_cost_only_the_people_who_have_no_one_to_be_compared_with(rng):
@@ -243,7 +251,7 @@ def test_tfce_with_areas_is_the_integral(rng):
 
 def test_tfce_p_comes_from_each_labellings_largest_value(cohort):
     values, labels, covariates = cohort
-    test = PermutationTest(labels, covariates, permutations=99, correction="tfce")
+    test = PermutationTest(labels, covariates, permutations=99, correction="tfce", randomization="permute")
     results = test.run([Surface(values, GRID, AREAS)], {"one": [0], "all": [0, 1, 2]})
     residuals = sm.OLS(values[:, 0].T.astype(float), sm.add_constant(covariates)).fit().resid
     r = (test.labellings.numpy() @ residuals / np.linalg.norm(residuals, axis=0)).T

@@ -16,7 +16,7 @@ from mssmplus_app.io.template import Hemisphere, Template
 from mssmplus_app.messages import progress
 from mssmplus_app.options import MapOptions, QuestionOptions
 from mssmplus_app.stats.design import age_design
-from mssmplus_app.stats.permutation import GroupMap, PermutationTest, Surface
+from mssmplus_app.stats.permutation import TFCE_BYTES, GroupMap, PermutationTest, Surface
 from mssmplus_app.stats.pls import PublishedScores
 from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import own_threads
@@ -198,17 +198,25 @@ class MapLoad:
     options: MapOptions
 
     def cost(self, threads: int) -> Cost:
-        n_sets, permutations, share = self.sets, self.options.permutations, self._compressed_share
-        values = self.people * self.vertices * self.maps
-        products = self.vertices * self.maps * permutations * share * (self.people + TILE_SIZE * (share < 1))
-        seconds = values * 2e-8 + products * 1e-11 + self.vertices * permutations * n_sets * 4e-9
+        """The constants are seconds and bytes, as measured on fsaverage."""
+        permutations, share, by_tfce = (
+            self.options.permutations,
+            self._compressed_share,
+            self.options.correction == "tfce",
+        )
+        values, statistics = self.people * self.vertices * self.maps, self.vertices * permutations
+        each_map = 2.5e-11 * self.people * (0.3 * share if share < 1 else 1) + 8e-10
+        seconds = values * 2.5e-8 + statistics * (self.maps * each_map + self.sets * (3.5e-8 if by_tfce else 1.3e-9))
 
-        passes = self.vertices / 2 * permutations * self.options.cluster_p  # of one set on one hemisphere
-        labellings, results = 12 * permutations * self.people, self.vertices * (self.maps * n_sets * 50 + 1500)
+        labellings = 12 * permutations * self.people
+        results = self.vertices * (self.maps * self.sets * 50 + 1500)
         page = min(HALF_PAGE_BYTES, 2 * values) * (1 + share)
-        tile = 4 * TILE_SIZE * (n_sets * permutations + 3 * self.maps * self.people)
-        clusters = passes * (4 * n_sets + 16 * min(threads, n_sets))
-        memory = labellings + results + clusters + threads * (1e8 + max(page, tile))
+        tile = 4 * TILE_SIZE * (self.sets * permutations + 4 * self.maps * self.people)
+        if by_tfce:  # of one hemisphere: a run of whole maps, and each vertex's moments
+            correction = min(TFCE_BYTES, 2 * statistics * self.sets) + 4 * self.vertices * (self.maps + 3) ** 2
+        else:
+            correction = statistics / 2 * self.options.cluster_p * (4 * self.sets + 16 * min(threads, self.sets))
+        memory = labellings + results + correction + threads * (1e8 + max(page, tile))
         return Cost(seconds / threads, PROCESS_GB + memory / GB, 2 * values * share / GB)
 
     @property

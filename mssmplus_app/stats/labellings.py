@@ -5,11 +5,14 @@ A *labelling* is one such vector of unit length. How the stand-ins are drawn dec
 ``flip``
     Each person's value keeps its size and gets a random sign. A person who weighs much in the observed comparison
     weighs as much in every random one, so the null holds however the noise differs between people, places and sites.
-``scale``
-    The values are permuted, and each person's maps are first scaled to one size. It is for a comparison that rests
-    on so few people that their signs have too few patterns.
+``mix``
+    A permutation of the values, plus a smaller share of flipped ones. It is for a comparison that rests on so few
+    people that their signs have too few patterns.
 ``permute``
     The values are permuted, and nothing else. It is valid only if everyone's noise is alike.
+
+With the first two, each person's maps are also scaled to one size. That makes people alike enough to be swapped, and
+keeps one noisy scan from hiding an effect.
 """
 
 from collections.abc import Callable
@@ -23,8 +26,9 @@ from mssmplus_app.stats.streaming import spans
 from mssmplus_app.stats.tensors import as_float32, inverse_spread
 
 LANES = 64  # labellings that are worked out together
-RANDOMIZATIONS = ("auto", "flip", "scale", "permute")
+RANDOMIZATIONS = ("auto", "flip", "mix", "permute")
 FEWEST_TO_FLIP = 15  # with fewer people, flipping found the caudate's planted effects much less often than permuting
+FLIPPED_SHARE = 0.15  # of a mix's variance; more is safer if spread differs locally, but costs power
 
 
 class Labellings:
@@ -54,14 +58,17 @@ class Labellings:
             raise ValueError("the covariates leave nothing of the tested variable to test")
         self.effective_people = len(labels) * self.length**2 / float(centred @ centred)
         self._nuisance, self._roots = as_float32(nuisance), None if weights is None else as_float32(roots)
+        members = roots[:, None] * (groups[:, None] == np.unique(groups))
+        # Flips take no notice of strata, which is right only if the covariates have removed their means.
+        can_flip = strata is None or np.allclose(members, nuisance @ (nuisance.T @ members), atol=1e-6)
         if randomization == "auto":
-            members = roots[:, None] * (groups[:, None] == np.unique(groups))
-            # Flips take no notice of strata, which is right only if the covariates have removed their means.
-            held_equal = np.allclose(members, nuisance @ (nuisance.T @ members), atol=1e-6)
             randomization = (
-                "flip" if held_equal and 1 / np.sum((residual / self.length) ** 4) >= FEWEST_TO_FLIP else "scale"
+                "flip" if can_flip and 1 / np.sum((residual / self.length) ** 4) >= FEWEST_TO_FLIP else "mix"
             )
+        if randomization == "flip" and not can_flip:
+            raise ValueError("signs can be flipped only if the strata are also among the covariates")
         self.randomization = randomization
+        self.flipped_share = {"flip": 1, "mix": FLIPPED_SHARE * can_flip, "permute": 0}[randomization]
         self.padded = self._draw(residual, groups, 1 + count, rng)
         self.rows, self.spare = self.padded[: 1 + count], self._draw(residual, groups, 1 + spare, rng)[1 : 1 + spare]
 
@@ -94,11 +101,12 @@ class Labellings:
         """The observed labelling and random ones, ``count`` in all, and rows of zeros up to a multiple of ``LANES``."""
         padded = np.zeros((-(-count // LANES) * LANES, len(residual)), np.float32)
         padded[:count], random = residual, padded[1:count]
-        if self.randomization == "flip":
-            random *= 2 * rng.integers(0, 2, random.shape, np.int8) - 1
-        else:
-            for group in np.unique(groups):
-                random[:, groups == group] = rng.permuted(random[:, groups == group], axis=1)
+        for group in np.unique(groups) if self.flipped_share < 1 else ():
+            random[:, groups == group] = rng.permuted(random[:, groups == group], axis=1)
+        if self.flipped_share:
+            random *= np.sqrt(1 - self.flipped_share)
+            signs = 2 * rng.integers(0, 2, random.shape, np.int8) - 1
+            random += signs * (np.sqrt(self.flipped_share) * residual).astype(np.float32)
         rows = torch.from_numpy(padded)
         for some in spans(count, 1024):
             left, _ = self.residualize(rows[some] if self._roots is None else rows[some] / self._roots)

@@ -5,7 +5,7 @@ turn those into each labelling's largest value. This module leads the tiles of a
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from mssmplus_app.stats.enhancement import Enhancer
 from mssmplus_app.stats.labellings import LANES, RANDOMIZATIONS, Labellings
 from mssmplus_app.stats.streaming import Features, spans
 from mssmplus_app.stats.tensors import as_tensor, own_threads
-from mssmplus_app.stats.vertexwise import Moments, Vertexwise
+from mssmplus_app.stats.vertexwise import Moments, Sketch, Vertexwise
 from mssmplus_app.surface.tiles import TILE_SIZE, Tile, plain_tiles
 
 CORRECTIONS = ("cluster", "tfce")
@@ -66,8 +66,9 @@ class Surface:
 class GroupMap:
     """One feature set's result, over the vertices of all surfaces in turn.
 
-    ``t`` and ``effect_size`` are the ordinary linear model's, or the weighted one's. All p-values come from the random
-    labellings. Under TFCE a cluster is a connected piece of significant vertices, and its p is their smallest.
+    ``t``, ``effect_size`` and ``r2`` are the ordinary linear model's, or the weighted one's. The p-values and ``tfce``
+    are of the maps as they are tested, with each person scaled to one size. Under TFCE a cluster is a connected piece
+    of significant vertices, and its p is their smallest.
     """
 
     tested: np.ndarray  # False where one of the set's maps does not vary
@@ -110,9 +111,10 @@ class PermutationTest:
         The uncorrected p at which a vertex joins a cluster. TFCE does not use it.
     alpha : float
         The corrected p at which a vertex joins a cluster under TFCE.
-    randomization : {"auto", "flip", "scale", "permute"}
-        ``auto`` flips signs, or scales and permutes if the comparison rests on few people. Both allow groups to differ
-        in spread. ``permute`` does not, and takes one map's uncorrected p from t.
+    randomization : {"auto", "flip", "mix", "permute"}
+        ``auto`` flips signs, or mixes flips with permutations if the comparison rests on few people. Both scale each
+        person's maps to one size, and allow groups to differ in spread. ``permute`` is the plain test, which does
+        neither, and takes one map's uncorrected p from t.
     seed : int
 
     Attributes
@@ -271,12 +273,10 @@ class _SurfaceTest:
     def __init__(self, surface: Surface, tiles: Sequence[Tile], statistics: Vertexwise, in_threads: Callable) -> None:
         self.surface, self.tiles, self.statistics, self.in_threads = surface, tiles, statistics, in_threads
         self.design, self.order = statistics.labellings, np.concatenate([tile.vertices for tile in tiles])
-        self.ordinary: dict[int, Moments] = {}  # by a tile's first row
-        self.scaled: dict[int, Moments] = {}
+        self.moments: dict[int, tuple[Moments, Moments]] = {}  # as they are and as tested, by a tile's first row
         self.equalize: Callable[[torch.Tensor], torch.Tensor] | None = None
-        if self.design.randomization == "scale":
-            squares = np.sum(list(in_threads(lambda tile: statistics.squares(*self._read(tile), tile), tiles)), axis=0)
-            self.equalize = self.design.equalizer(squares)
+        if self.design.randomization != "permute":
+            self.equalize = self.design.equalizer(np.sum(list(in_threads(self._squares, tiles)), axis=0, dtype=float))
 
     def clustered(self, p: float, advance: Callable[[int], object]) -> list[Columns]:
         by_tile = []
@@ -313,25 +313,37 @@ class _SurfaceTest:
             columns.update(null=null, tfce=enhancer.enhance(observed[enhancer.order])[enhancer.places])
         return by_set
 
+    def _residuals(self, tile: Tile) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
+        """A tile's residuals and levels, and which of its maps are usable at each vertex."""
+        residuals, levels = self.design.residualize(as_tensor(self.surface.features[tile.rows]))
+        if not levels.isfinite().all():
+            raise ValueError("features must be finite; set what is missing to 0, and mark it as not usable")
+        usable = self.surface.usable
+        return residuals, levels, np.asarray(True if usable is None else usable[tile.vertices], bool)
+
+    def _squares(self, tile: Tile) -> np.ndarray:
+        """(n_maps, n_people). A basis is orthonormal, so the rows have the sum of squares of the vertices."""
+        residuals, _, usable = self._residuals(tile)
+        if tile.basis is None and not usable.all():
+            residuals[torch.from_numpy(~usable)] = 0
+        return residuals.square_().sum(0).numpy()
+
     def _read(self, tile: Tile) -> tuple[torch.Tensor, Moments]:
         """A tile's residuals and moments, as they are tested."""
-        key, usable = tile.rows.start, self.surface.usable
-        residuals, levels = self.design.residualize(as_tensor(self.surface.features[tile.rows]))
-        if key not in self.ordinary:
-            if not levels.isfinite().all():
-                raise ValueError("features must be finite; set what is missing to 0, and mark it as not usable")
-            usable = np.asarray(True if usable is None else usable[tile.vertices], bool)
-            self.ordinary[key] = self.statistics.moments(residuals, levels, tile, usable)
-        if self.equalize is None:
-            return residuals, self.ordinary[key]
-        residuals = self.equalize(residuals)
-        if key not in self.scaled:
-            self.scaled[key] = self.statistics.moments(residuals, 0 * levels, tile, self.ordinary[key].scales > 0)
-        return residuals, self.scaled[key]
+        (residuals, levels, usable), key = self._residuals(tile), tile.rows.start
+        scaled = self.equalize(residuals) if self.equalize else residuals
+        if key not in self.moments:
+            tested = ordinary = self.statistics.moments(residuals, levels, tile, usable)
+            if self.equalize:
+                tested = self.statistics.moments(scaled, 0 * levels, tile, ordinary.scales > 0)
+            if tile.basis is not None:
+                tested = replace(tested, sketch=Sketch.of(scaled, tile.basis, tested.scales))
+            self.moments[key] = ordinary, tested
+        return scaled, self.moments[key][1]
 
-    def _describe(self, tile: Tile, moments: Moments) -> Iterator[Columns]:
+    def _describe(self, tile: Tile) -> Iterator[Columns]:
         """Each set's observed ``statistic``, and what the ordinary model says."""
-        ordinary, test = self.ordinary[tile.rows.start], self.statistics
+        (ordinary, moments), test = self.moments[tile.rows.start], self.statistics
         every = test.sets, test.tested(ordinary), test.observed(ordinary), test.observed(moments)
         for maps, tested, fit, statistic in zip(*every, strict=True):
             r, r2 = ordinary.correlations[:, maps] * tested[:, None], fit**2 if len(maps) == 1 else fit
@@ -341,20 +353,20 @@ class _SurfaceTest:
     def _threshold(self, p: float, tile: Tile) -> list[Columns]:
         residuals, moments = self._read(tile)
         table = self.statistics.table(residuals, moments, self.design.padded)
-        by_set, n, df = list(self._describe(tile, moments)), len(self.design.rows), self.design.degrees_of_freedom
+        by_set, n, df = list(self._describe(tile)), len(self.design.rows), self.design.degrees_of_freedom
         t, share = stats.t.isf(p / 2, df), int(p * n + 1e-9)
         # One map passes by t. Where cases vary more, t is too lenient, and far more labellings than p would pass.
         one_map = t / np.sqrt(t**2 + df), n if self.design.randomization == "permute" else 2 * share + 10
         for columns, maps, own in zip(by_set, self.statistics.sets, table, strict=True):
             own[:, 0] = columns["statistic"]
             columns.update(passing(own, n, columns["reached"], *(one_map if len(maps) == 1 else (0.0, share))))
-        self.ordinary.pop(tile.rows.start), self.scaled.pop(tile.rows.start, None)
+        del self.moments[tile.rows.start]
         return by_set
 
     def _calibrate(self, tile: Tile) -> list[Columns]:
         """The null of a fused r differs between vertices. Spare labellings give its mean and SD, for TFCE."""
         residuals, moments = self._read(tile)
-        by_set = list(self._describe(tile, moments))
+        by_set = list(self._describe(tile))
         fused = any(len(maps) > 1 for maps in self.statistics.sets)
         table = self.statistics.table(residuals, moments, self.design.spare[: None if fused else LANES])
         for columns, r in zip(by_set, np.sqrt(np.abs(table)), strict=True):

@@ -5,7 +5,7 @@ of y with its own PLS score Zd is (d'd)² / (d'Cd). With one map that is the lin
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numba
@@ -36,11 +36,11 @@ class Sketch:
     to_vertices: np.ndarray  # (n_vertices, n_piece_patterns)
 
     @classmethod
-    def of(cls, residuals: Tensor, basis: np.ndarray, unit: np.ndarray) -> "Sketch":
-        """``unit`` (n_vertices, n_maps) standardises the maps."""
-        rows = (residuals * as_tensor(unit.mean(0))[:, None]).flatten(1).double()
+    def of(cls, residuals: Tensor, basis: np.ndarray, scales: np.ndarray) -> "Sketch":
+        """``scales`` (n_vertices, n_maps) standardise the maps."""
+        rows = (residuals * as_tensor(scales.mean(0))[:, None]).flatten(1).double()
         energies, axes = np.linalg.eigh((rows @ rows.T).numpy())
-        values = basis @ (axes * np.sqrt(np.maximum(energies, 0))) * unit.any(1, keepdims=True)
+        values = basis @ (axes * np.sqrt(np.maximum(energies, 0))) * scales.any(1, keepdims=True)
         sizes = np.linalg.norm(values, axis=1, keepdims=True)
         inverse = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)
         (patterns,), (strengths,) = _leading((values * inverse)[None])
@@ -65,7 +65,7 @@ class Moments:
     scales: np.ndarray  # (n_vertices, n_maps): from residuals to Z; 0 where a map is not tested
     grams: np.ndarray  # (n_vertices, n_maps, n_maps): C
     correlations: np.ndarray  # (n_vertices, n_maps): of each map with the observed labelling
-    sketch: Sketch | None  # of a tile with a basis
+    sketch: Sketch | None = None  # of a tile with a basis
 
 
 class Vertexwise:
@@ -75,21 +75,18 @@ class Vertexwise:
         self.labellings, self.sets, self.map_scales = labellings, sets, map_scales.astype(np.float32)
         self._plan, self._kept = _shared_sums(sets), threading.local()
 
-    def moments(self, residuals: Tensor, levels: Tensor, tile: Tile, usable: np.ndarray | bool) -> Moments:
+    def moments(self, residuals: Tensor, levels: Tensor, tile: Tile, usable: np.ndarray) -> Moments:
         """From a tile's ``residuals`` (n_rows, n_maps, n_people), and the ``levels`` that were taken out of them."""
-        grams = torch.cat([values @ values.mT for values in _at_vertices(residuals, tile)])
         observed = residuals @ self.labellings.rows[0]
+        pieces: Iterable[Tensor] = [residuals]
         if tile.basis is not None:
-            observed, levels = as_tensor(tile.basis) @ observed, as_tensor(tile.basis) @ levels
+            basis, by_column = as_tensor(tile.basis), residuals.flatten(1).T.contiguous()
+            observed, levels = basis @ observed, basis @ levels
+            pieces = (product(some, by_column).view(-1, *residuals.shape[1:]) for some in basis.split(128))
+        grams = torch.cat([values @ values.mT for values in pieces])
         unit = inverse_spread(grams.diagonal(dim1=1, dim2=2).sqrt(), levels).numpy() * usable
         scales = unit * self.map_scales
-        sketch = None if tile.basis is None else Sketch.of(residuals, tile.basis, unit)
-        return Moments(scales, grams.numpy() * scales[:, :, None] * scales[:, None, :], observed.numpy() * unit, sketch)
-
-    def squares(self, residuals: Tensor, moments: Moments, tile: Tile) -> np.ndarray:
-        """(n_maps, n_people): each person's share of the variance, summed over the tile's vertices."""
-        values = torch.cat(list(_at_vertices(residuals, tile))) * as_tensor(moments.scales)[..., None]
-        return values.square_().sum(0).numpy()
+        return Moments(scales, grams.numpy() * scales[:, :, None] * scales[:, None, :], observed.numpy() * unit)
 
     def tested(self, moments: Moments) -> list[np.ndarray]:
         """For each set, the vertices at which all of its maps vary."""
@@ -131,16 +128,6 @@ class Vertexwise:
             _from_sketch(products, sketch.to_pieces, sketch.to_vertices, local, d, model, table, first)
         else:
             _from_vertices(products, d, model, table, first)
-
-
-def _at_vertices(residuals: Tensor, tile: Tile) -> Iterator[Tensor]:
-    """The values (n_vertices, n_maps, n_people) that a tile's rows stand for, a few vertices at a time."""
-    if tile.basis is None:
-        yield residuals
-    else:
-        by_column = residuals.flatten(1).T.contiguous()
-        for some in as_tensor(tile.basis).split(128):
-            yield product(some, by_column).view(-1, *residuals.shape[1:])
 
 
 def _shared_sums(sets: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
