@@ -143,6 +143,12 @@ def cohort_digest(scans: pd.DataFrame) -> str:
     return hashlib.sha256(" ".join(sorted(scans["checksum"].dropna())).encode()).hexdigest()[:24]
 
 
+def beats_chance(card: Mapping[str, Any]) -> bool:
+    """Whether the model did so in its own cross-validation."""
+    tested = card["CrossValidation"]
+    return tested.get("auroc_low", 0) > 0.5 or tested.get("r_low", 0) > 0
+
+
 def mismatch(card: Mapping[str, Any], files: ScanFiles) -> str | None:
     """Why a scan's features are not of the kind that the model was trained on."""
     for family, trained in card["FeatureSettings"].items():

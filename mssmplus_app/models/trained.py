@@ -1,7 +1,9 @@
-"""What applying a saved model takes at either level: matching settings, and the cautions beside a probability."""
+"""Applying a saved model to a cohort: who is scored, who trained it, and who counts in its metrics."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,202 +12,473 @@ import numpy as np
 import pandas as pd
 
 from mssmplus_app.cohort.cohort import Cohort
+from mssmplus_app.cohort.conditions import counted
 from mssmplus_app.cohort.question import Question, as_question, ask
+from mssmplus_app.cohort.roles import SCANNER_COLUMNS, as_levels
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.io.feature_files import ScanFiles, freesurfer_era
+from mssmplus_app.io.files import read_result
 from mssmplus_app.io.selection import TRAINING_ROLES
-from mssmplus_app.messages import Exit, InputError, listing
-from mssmplus_app.models.card import SEEN, cohort_digest, describe_model, novelties
+from mssmplus_app.io.store import StoredFeatures
+from mssmplus_app.io.tables import column_key
+from mssmplus_app.messages import Exit, InputError, count, listing, progress
+from mssmplus_app.models.card import ASKING, SEEN, cohort_digest, common_values, describe_model, mismatch
+from mssmplus_app.options import ModelOptions, QuestionOptions
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # reading a model's description needs no torch
     from mssmplus_app.models.ensemble import Ensemble
     from mssmplus_app.models.evaluation import Evaluation
 
-UNCHECKED = "quality is unchecked"
-
-
 MIN_LOCAL_CONTROLS = 10
+SCANS_AT_ONCE = 256
 
 
 def load_model(folder: str | PathLike) -> "TrainedModel":
-    """Open a saved model, which is a folder in ``group/NAME/models``."""
+    """Open a saved model.
+
+    Parameters
+    ----------
+    folder : path
+        A folder of ``group/NAME/models``, or a copy of one. Every released format opens.
+
+    Returns
+    -------
+    TrainedModel
+
+    Examples
+    --------
+    >>> model = mp.load_model(model_dir)
+    >>> model.card["Question"]["name"]
+    'AD and CN'
+    """
     return TrainedModel(Path(folder).absolute(), describe_model(Path(folder)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TrainedModel:
-    """A saved model. Its weights are read when it meets a cohort, whose template it needs."""
+    """A saved model, from ``load_model``. Its weights are read when it meets a cohort, whose template it needs.
+
+    Attributes
+    ----------
+    folder : Path
+    card : dict
+        The question that it answers, the people who trained it, and its cross-validated scores.
+    feature_set : FeatureSet
+    """
 
     folder: Path
     saved: Mapping[str, Any]
+
+    def __repr__(self) -> str:
+        return f"<TrainedModel {self.saved['Model']} of {self.feature_set.name}, about {self.card['Question']['name']}>"
+
+    @property
+    def card(self) -> dict[str, Any]:
+        return self.saved["Card"]
 
     @property
     def feature_set(self) -> FeatureSet:
         return FeatureSet.of(self.saved["Features"])
 
+    @property
+    def column(self) -> str:
+        """What the tables call its score."""
+        return "probability" if self.card["Population"]["Groups"] else "prediction"
+
     def predict(self, source: Cohort | Question, **options: Any) -> pd.DataFrame:
-        """As ``predictions.tsv``."""
+        """Score every scan of a cohort.
+
+        Parameters
+        ----------
+        source : Cohort or Question
+        **options
+            Those of ``ask``, such as ``where``. The labels are those of the model's own question, unless ``groups``,
+            ``outcome``, ``trend`` or ``converts`` asks another.
+
+        Returns
+        -------
+        pandas.DataFrame
+            As ``predictions.tsv``: a row for each scan, or for each person if the model reads yearly change.
+
+        Examples
+        --------
+        >>> table = mp.load_model(model_dir).predict(cohort)
+        >>> bool((table.probability_low <= table.probability).all())
+        True
+        """
         return self.score(source, **options).predictions
+
+    def score(self, source: Cohort | Question, *, prevalence: float | None = None, **options: Any) -> "Scoring":
+        """Score every scan, and evaluate the model on the people who have a label and did not train it.
+
+        Parameters
+        ----------
+        source : Cohort or Question
+        prevalence : float, optional
+            A share of cases, at which the metrics also give predictive values.
+        **options
+            As for ``predict``.
+
+        Returns
+        -------
+        Scoring
+            With ``predictions``, ``metrics`` and ``warnings``, and ``save(folder)`` to write them.
+
+        Examples
+        --------
+        >>> scoring = mp.load_model(model_dir).score(cohort, where="age>70")
+        >>> list(scoring.predictions.columns[:4])
+        ['features', 'model', 'participant_id', 'session_id']
+        """
+        from mssmplus_app.models.assessment import assess
+
+        prevalence = ModelOptions(prevalence=prevalence).prevalence
+        question = _read_every_visit(self.ask(source, **options))
+        cohort, is_change = question.cohort, question.options.change
+        visits = self.prepare(cohort, question.scans if is_change else question.table[question.roles.eligible])
+        scans = _by_person(visits) if is_change else visits
+        features = question.features(self.feature_set) if is_change else self.features(cohort, scans)
+        parts = []
+        with self.opened(cohort) as model:
+            for rows in progress(np.array_split(np.arange(len(scans)), -(-len(scans) // SCANS_AT_ONCE)), "Scoring"):
+                batch = scans.iloc[rows]
+                parts.append(assess(model, batch, model.score(features.of_people(rows), batch, explain=False)))
+        return Scoring(self, model, question, scans, pd.concat(parts), prevalence)
+
+    def adapt(self, source: Cohort | Question, **options: Any) -> "Adaptation":
+        """Make a copy whose harmonisation also knows new sites, from the controls of those sites.
+
+        Parameters
+        ----------
+        source : Cohort or Question
+            It needs at least 10 controls of a site that the model does not know.
+        **options
+            As for ``predict``.
+
+        Returns
+        -------
+        Adaptation
+            Its ``save(folder)`` writes the copy into ``folder/models``.
+
+        Examples
+        --------
+        >>> mp.load_model(model_dir).adapt(cohort)
+        Traceback (most recent call last):
+        mssmplus_app.messages.InputError: --adapt needs a model of two groups that was trained with --harmonize.
+        """
+        batch, population = self.saved["Protocol"]["batch"], self.card["Population"]
+        if not (batch and population["Groups"]):
+            raise InputError("--adapt needs a model of two groups that was trained with --harmonize.", Exit.USAGE)
+        question = self.ask(source, **options)
+        model = self.ensemble(question.cohort)
+        question = _local_controls(model, question.read())
+        controls = question.people
+        added = common_values(controls[batch])
+        counts = {column: common_values(controls[column]) | own for column, own in population["Counts"].items()}
+        card = self.card | {
+            "TrainedOn": [*self.card["TrainedOn"], cohort_digest(question.scans)],
+            "AdaptedTo": self.card.get("AdaptedTo", {}) | added,
+            "Population": population | {"Counts": counts},
+        }
+        adapted = replace(model.adapted(question.features(self.feature_set), controls), card=card)
+        return Adaptation(question, adapted, {"model": self.record, "adapted_to": added})
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """For ``analysis.json``."""
+        method = {"model": self.saved["Model"], "features": self.feature_set.name}
+        return {"name": self.folder.name, **method, "card": self.card}
 
     def with_own_question(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The options with the model's features and, unless they ask for another, the question it was trained on."""
-        asks = any(options.get(name) for name in ("groups", "outcome", "trend", "converts"))
-        own = {} if asks else {"groups": self.saved["Card"]["Population"]["Groups"]}
+        own = {"change": self.card["Options"]["change"]}
+        if options.get("change") and not own["change"]:
+            self._refuse("reads one scan at a time, not yearly change. Leave out --change: every visit is scored.")
+        if not any(options.get(name) for name in ASKING):
+            own = {name: self.card["Options"].get(name) for name in (*ASKING, "within", "change")}
         return {**options, **own, "features": self.feature_set}
 
+    def require_single_scans(self) -> None:
+        """Stop if the model cannot score one scan alone."""
+        if self.card["Options"]["change"]:
+            self._refuse("reads yearly change, which one scan does not show. Apply it at the group level.")
+
+    def _refuse(self, reason: str) -> None:
+        raise InputError(f"The model in {self.folder} {reason}", Exit.USAGE)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those of the people's tables that it reads."""
+        return tuple(dict.fromkeys(filter(None, [*self.saved["Columns"], self.saved["Protocol"]["batch"]])))
+
+    @property
+    def text_columns(self) -> tuple[str, ...]:
+        """Those of ``columns`` that must be read as text, even if they hold digits."""
+        protocol = self.saved["Protocol"]
+        texts = {*protocol["categories"]} - {*SCANNER_COLUMNS} | {protocol["batch"]}
+        return tuple(name for name in self.columns if name in texts)
+
     def ask(self, source: Cohort | Question, **options: Any) -> Question:
-        """Who is scored, with the columns that the model reads. It stops at features of another kind."""
+        """The question of who is scored and evaluated. It stops at features or labels of another kind."""
         if isinstance(source, Question):
-            return as_question(source, options)
-        needed = columns_needed(self.saved)
-        options = self.with_own_question(options) | {"describe": (*options.get("describe", ()), *needed["extra"])}
-        texts = tuple(name for name in needed["categories"] if name in needed["extra"])
-        question = ask(source, need_labels=False, categories=texts, **options)
-        for each in source.files_of(question.scans["scan"]):
-            if fault := mismatch(self.saved["Card"], each):
+            asked = as_question(source, options).asked
+            if not source.need_labels and self._has_asked(asked):
+                return source
+            source, options = source.cohort, asked.keywords(QuestionOptions)
+        described = options.get("describe") or ()
+        described = (*([described] if isinstance(described, str) else described), *self.columns)
+        options = self.with_own_question(options) | {"describe": described}
+        question = ask(source, need_labels=False, categories=self.text_columns, **options)
+        if bool(question.outcome.groups) != bool(self.card["Population"]["Groups"]):
+            kind, others = (
+                ("groups", "--groups or --converts") if question.outcome.groups else ("a number", "--outcome")
+            )
+            self._refuse(f"is about {self.card['Question']['name']}, so it cannot be tested on {kind}. Omit {others}.")
+        if question.scans.empty:
+            raise InputError(f"No one can be scored.\n{question.summary()}", Exit.EMPTY_SELECTION)
+        for each in question.cohort.files_of(question.table["scan"][question.roles.eligible]):
+            if fault := mismatch(self.card, each):
                 raise InputError(
                     f"{each.scan.name} does not suit {self.folder}: {fault}. Make its features again, or --exclude it."
                 )
         return question
 
-    def ensemble(self, cohort: Cohort) -> "Ensemble":
-        from mssmplus_app.models.devices import choose_device  # a model's description needs no torch
+    def _has_asked(self, asked: QuestionOptions) -> bool:
+        own = QuestionOptions(**self.with_own_question(asked.keywords(QuestionOptions)))
+        return own == asked and set(self.columns) <= set(asked.describe)
+
+    def ensemble(self, cohort: Cohort, device: Any = "cpu") -> "Ensemble":
+        """The weights."""
         from mssmplus_app.models.saving import load_model
 
-        return load_model(self.folder, cohort.template, choose_device(cohort.workspace.device))
+        return load_model(self.folder, cohort.template, device)
 
-    @property
-    def _facts(self) -> dict[str, Any]:
-        named = {"name": self.folder.name, "model": self.saved["Model"], "features": self.feature_set.name}
-        return {"model": named | {"card": self.saved["Card"]}}
+    @contextmanager
+    def opened(self, cohort: Cohort) -> Iterator["Ensemble"]:
+        """The weights on the cohort's device."""
+        from mssmplus_app.models.devices import on_device
 
-    def score(self, source: Cohort | Question, **options: Any) -> "Scoring":
-        """Score a cohort, and evaluate the model on those of its people who have a label and did not train it."""
-        from mssmplus_app.models.evaluation import evaluate, prediction_table, score_in_batches
+        with on_device(cohort.workspace.device) as device:
+            yield self.ensemble(cohort, device)
 
-        question = self.ask(source, **options)
-        model, question = self.ensemble(question.cohort), question.read()
-        people, probabilities, notes = question.people.assign(fold="external"), [], []
-        for batch, scores in score_in_batches(model, question.features(), people):
-            probabilities += scores.probabilities.tolist()
-            notes += cautions(model, batch, scores.deviations)
-        seen = _trained_on(model, self.folder, question.cohort.sources.output_dir, people)
-        texts = ["; ".join([SEEN] * was_seen + own) or None for was_seen, own in zip(seen.tolist(), notes, strict=True)]
-        predictions = prediction_table(model.method, people, np.array(probabilities)).assign(warnings=texts)
-        judged = people["label"].notna() & ~seen
-        rules = replace(model.protocol, covariates=question.covariates, categories=tuple(question.categories))
-        evaluation = (
-            evaluate(predictions[judged], people[judged], rules) if people["label"][judged].nunique() == 2 else None
-        )
-        warnings = list(_warnings(model, question, seen, notes, evaluation is not None))
-        return Scoring(
-            question, _with_unscored(predictions, question.table), evaluation, people[judged], self._facts, warnings
+    def features(self, cohort: Cohort, scans: pd.DataFrame) -> StoredFeatures:
+        return cohort.store.features(cohort.files_of(scans["scan"]), self.feature_set)
+
+    def prepare(self, cohort: Cohort, scans: pd.DataFrame) -> pd.DataFrame:
+        """Rows of a cohort's table, whose features are in the store, as the model and ``assess`` read them."""
+        spelt = {column_key(name): name for name in scans}
+        scans = scans.assign(**{name: scans[spelt[column_key(name)]] for name in self.columns})
+        for name in set(self.columns) - {*self.text_columns, *SCANNER_COLUMNS}:
+            if (texts := scans[name][pd.to_numeric(scans[name], errors="coerce").isna()].dropna()).size:
+                raise InputError(f"The model reads {name} as a number, but the tables hold text: {counted(texts)}.")
+        files = cohort.files_of(scans["scan"])
+        masks = (cohort.store.missing([each], self.feature_set).values() for each in files)
+        return scans.assign(
+            **{name: as_levels(scans[name]) for name in SCANNER_COLUMNS},
+            filled_share=[max(map(np.mean, own)) for own in masks],
+            trained=scans["participant_id"].isin(self._trainers_among(cohort, scans)),
         )
 
-    def adapt(self, source: Cohort | Question, **options: Any) -> "Adaptation":
-        """A copy whose harmonisation also knows a new site, from that site's controls."""
-        question = self.ask(source, **options)
-        model = self.ensemble(question.cohort)
-        question = _local_controls(model, question.read())
-        controls = question.people
-        added, population = controls[model.protocol.batch].value_counts().to_dict(), model.card["Population"]
-        counts = {
-            column: controls[column].value_counts().to_dict() | own for column, own in population["Counts"].items()
-        }
-        card = model.card | {
-            "TrainedOn": [*model.card["TrainedOn"], cohort_digest(controls)],
-            "AdaptedTo": model.card.get("AdaptedTo", {}) | added,
-            "Population": population | {"Counts": counts},
-        }
-        adapted = replace(model.adapted(question.features(), controls), card=card)
-        return Adaptation(question, adapted, self._facts | {"adapted_to": added})
+    def training_scans(self, output_dir: Path) -> pd.DataFrame:
+        """A model holds nothing about any person, but the runs that trained or adapted it do, in their ``cohort.tsv``.
+
+        These are the rows of such runs beside the model or in the output folder; the latter are ``local``.
+        """
+        own_run, output = self.folder.resolve().parent.parent, output_dir.resolve()
+        beside = own_run.parent.glob("*") if own_run.parent.name == "group" else ()
+        tables = {run: _training_rows(run) for run in sorted({own_run, *output.glob("group/*"), *beside})}
+        return pd.concat(
+            rows.assign(local=run.is_relative_to(output))
+            for run, rows in tables.items()
+            if run == own_run or cohort_digest(rows) in self.card["TrainedOn"]
+        )
+
+    def _trainers_among(self, cohort: Cohort, scans: pd.DataFrame) -> set[str]:
+        """Those who trained the model at any visit. In another folder a label may be another person's."""
+        training = self.training_scans(cohort.sources.output_dir)
+        if training.empty:
+            return set()
+        namesakes = training["scan"][training["participant_id"].isin(scans["participant_id"]) & ~training["local"]]
+        files = cohort.files_of({*scans["scan"], *(name for name in namesakes if name in cohort.files)})
+        files = [each for each in files if each.paths.keys() >= set(self.feature_set.families)]
+        cohort.store.load(files, self.feature_set)
+        known = set(training["checksum"].dropna().str.split("-").explode())
+        same = (each for each in files if known.issuperset(cohort.store.checksum(each, self.feature_set).split("-")))
+        return {each.scan.participant_id for each in same} | set(training["participant_id"][training["local"]])
+
+
+def _training_rows(run: Path) -> pd.DataFrame:
+    columns = ["participant_id", "scan", "role", "checksum"]
+    try:
+        table = read_result(run / "cohort.tsv", columns)[columns]
+    except (OSError, ValueError, KeyError):  # not the folder of a run
+        return pd.DataFrame(columns=columns, dtype=str)
+    return table[table["role"].isin(TRAINING_ROLES)]
+
+
+def _read_every_visit(question: Question) -> Question:
+    """With every scan that is scored in the store, and its checksum in the table."""
+    cohort, needed = question.cohort, question.feature_set
+    if not question.options.change:
+        faults = cohort.read(question.table["scan"][question.roles.eligible].tolist(), needed)
+        question = replace(question, faults=faults) if faults else question
+    question = question.read()
+    if question.scans.empty:
+        raise InputError(f"No one can be scored.\n{question.summary()}", Exit.EMPTY_SELECTION)
+    if question.options.change:
+        return question
+    table, scored = question.table.copy(), question.roles.eligible
+    table.loc[scored, "checksum"] = [
+        cohort.store.checksum(each, needed) for each in cohort.files_of(table["scan"][scored])
+    ]
+    table.loc[scored & (table["role"] == "excluded"), "reason"] = "scored, but another scan of this person is counted"
+    return replace(question, settled=replace(question.roles, table=table))
+
+
+def _by_person(visits: pd.DataFrame) -> pd.DataFrame:
+    """Each person's first visit, which stands for their yearly change, with the worst of their visits' gaps."""
+    worst = visits.groupby("participant_id")["filled_share"].transform("max")
+    return visits.assign(filled_share=worst).drop_duplicates("participant_id")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scoring:
+    """What a saved model made of a cohort. ``assessed`` has a row for each of ``scans``."""
+
+    source: TrainedModel
+    model: "Ensemble"
     question: Question
-    predictions: pd.DataFrame
-    evaluation: "Evaluation | None"
-    judged: pd.DataFrame
-    facts: dict[str, Any]
-    warnings: Sequence[str]
+    scans: pd.DataFrame
+    assessed: pd.DataFrame
+    prevalence: float | None
+
+    @cached_property
+    def _counted(self) -> pd.Series:
+        """One scan of each person who has a label and did not train the model."""
+        return (self.scans["role"] != "excluded") & self.scans["label"].notna() & ~self.scans["trained"]
+
+    def _table(self, scans: pd.DataFrame, values: Any) -> pd.DataFrame:
+        from mssmplus_app.models.evaluation import prediction_table
+
+        return prediction_table(self.model.method, scans.assign(fold="external"), values, self.model.protocol.outcome)
+
+    @cached_property
+    def predictions(self) -> pd.DataFrame:
+        """As ``predictions.tsv``. A scan that cannot be scored keeps its row, with the reason."""
+        scans, assessed, column = self.scans, self.assessed, self.source.column
+        table = self._table(scans, assessed[column]).assign(
+            warnings=assessed["cautions"].map(lambda own: "; ".join(own) or None),
+            years=scans["years"].astype(float),
+            **assessed[[f"{column}_low", f"{column}_high", "conclusion"]],
+            trained=scans["trained"],
+            evaluated=self._counted & (self.evaluation is not None),
+        )
+        if (failed := self._unscored).size:
+            trained = failed["participant_id"].isin(scans["participant_id"][scans["trained"]])
+            own = {"warnings": failed["reason"], "years": failed["years"].astype(float), "trained": trained}
+            table = pd.concat([table, self._table(failed, np.nan).assign(**own, evaluated=False)]).sort_index()
+        return table.reset_index(drop=True)
+
+    @property
+    def _unscored(self) -> pd.DataFrame:
+        question, table = self.question, self.question.table
+        if question.options.change:
+            return table[:0]
+        files = question.cohort.files_of(question.cohort.selected)
+        faults = {each.scan.name: each.problem(question.feature_set.families) for each in files}
+        faults |= question.faults
+        return table[table["reason"].notna() & (table["reason"] == table["scan"].map(faults))]
+
+    @cached_property
+    def evaluation(self) -> "Evaluation | None":
+        from mssmplus_app.models.evaluation import Evaluation, can_evaluate
+
+        question, rules, scans = self.question, self.model.protocol, self.scans[self._counted]
+        if not can_evaluate(scans["label"], rules.outcome):
+            return None
+        table = self._table(scans, self.assessed[self.source.column][self._counted])
+        rules = replace(rules, covariates=question.covariates, categories=tuple(question.categories))
+        prevalence = self.prevalence if question.outcome.groups else None
+        return Evaluation(table, question.rows_for_fitting(scans), rules, question.options.subgroups or (), prevalence)
+
+    @property
+    def metrics(self) -> pd.DataFrame:
+        """As ``metrics.tsv``. It is empty unless enough people have a label and did not train the model."""
+        return self.evaluation.table() if self.evaluation else pd.DataFrame()
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        from mssmplus_app.models.devices import choose_device, describe_device
+
+        people = self.scans.drop_duplicates("participant_id")
+        counts = {"scans": len(self.scans), "people": len(people), "trained": int(people["trained"].sum())}
+        own = self.source.record | counts | {"evaluated": int(self.predictions["evaluated"].sum())}
+        return {"model": own, "devices": [describe_device(choose_device(self.question.cohort.workspace.device))]}
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self._about_trainers(), *self._about_scans()]
+
+    def _about_trainers(self) -> Iterator[str]:
+        people, outcome = self.scans[self.scans["role"] != "excluded"], self.question.outcome
+        if trained := int(people["trained"].sum()):
+            yield f"{trained:,} of these people trained the model. They are scored, but not evaluated."
+        converters = people[people["label"] == 1]
+        if outcome.option == "converts" != self.source.card["Question"]["option"] and converters["trained"].any():
+            yield (
+                f"{converters['trained'].sum():,} of the {len(converters):,} converters trained the model with a later "
+                "scan, so they are missing from this test. Train it again on first visits only, with --where years=0."
+            )
+        if not self.evaluation and len(people) > 1 and people[list(outcome.columns)].notna().any(axis=None):
+            need = " and ".join(outcome.groups) + ", both" if outcome.groups else f"several values of {outcome.name}"
+            yield (
+                f"There are no metrics. They need people who did not train the model, with {need}. The model itself is "
+                f"about {self.source.card['Question']['name']}."
+            )
+
+    def _about_scans(self) -> Iterator[str]:
+        from mssmplus_app.models.assessment import UNCHECKED
+
+        total, assessed = count(len(self.scans), "score"), self.assessed
+        if absent := [name for name in self.source.columns if self.scans[name].isna().all()]:
+            yield (
+                f"The model reads {listing(absent)}, which no one here has, so the training average was assumed. Give "
+                "a table with --phenotype, or name the column with --column NAME=COLUMN."
+            )
+        if unreliable := int((assessed["conclusion"] == "unreliable").sum()):
+            yield (
+                f"{unreliable:,} of {total} are unreliable, because the scan has invalid values or lies far outside "
+                "the training population. predictions.tsv says which."
+            )
+        if unusual := sum(bool(set(own) - {UNCHECKED, SEEN}) for own in assessed["cautions"]):
+            yield f"{unusual:,} of {total} come with a caution, which the column warnings of predictions.tsv gives."
 
     def save(self, folder: str | PathLike) -> None:
+        """Write ``classification/`` into a folder."""
         from mssmplus_app.models.evaluation import write_evaluation
 
-        write_evaluation(Path(folder, "classification"), self.predictions, self.evaluation, self.judged)
+        write_evaluation(Path(folder, "classification"), self.predictions, self.evaluation)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Adaptation:
+    """A model that also knows the sites of the ``question``'s controls."""
+
     question: Question
     model: "Ensemble"
     facts: dict[str, Any]
     warnings: Sequence[str] = ()
 
     def save(self, folder: str | PathLike) -> None:
+        """Write ``models/SET_MODEL`` into a folder."""
         from mssmplus_app.models.saving import save_model
 
         method = self.model.method
         save_model(self.model, Path(folder, "models", f"{method.feature_set.name}_{method.model}"))
 
 
-def _warnings(
-    model: "Ensemble", question: Question, seen: pd.Series, notes: list[list[str]], evaluated: bool
-) -> Iterator[str]:
-    people = question.people
-    if seen.any():
-        yield f"{seen.sum():,} of these people trained the model. They are scored, but not evaluated."
-    if not evaluated and people["diagnosis"].notna().any() and len(people) > 1:
-        groups, trained = (
-            " and ".join(each) for each in (question.outcome.groups or (), model.card["Population"]["Groups"])
-        )
-        yield f"No metrics: they need new people of both --groups, {groups}. The model tells {trained} apart."
-    if unusual := sum(any(note != UNCHECKED for note in own) for own in notes):
-        yield f"{unusual:,} of {len(people):,} people lie outside the training population; predictions.tsv says how."
-
-
-def _with_unscored(predictions: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
-    """A person whose only scans failed quality control keeps a row, without a probability."""
-    failed = table[
-        table["reason"].str.startswith("failed quality", na=False)
-        & ~table["participant_id"].isin(predictions["participant_id"])
-    ]
-    rows = failed.drop_duplicates("participant_id").rename(columns={"reason": "warnings"})
-    shared = predictions.iloc[0][["features", "model", "fold"]].to_dict()
-    rows = rows[["participant_id", "session_id", "label", "warnings"]].astype({"label": "Int64"}).assign(**shared)
-    return pd.concat([predictions, rows], ignore_index=True)
-
-
-def _trained_on(model: "Ensemble", folder: Path, output_dir: Path, people: pd.DataFrame) -> pd.Series:
-    """A model holds nothing about any person, but the runs that trained or adapted it do, in their ``cohort.tsv``."""
-    own_run, output = folder.resolve().parent.parent, output_dir.resolve()
-    runs = {own_run, *output.glob("group/*"), *(own_run.parent.glob("*") if own_run.parent.name == "group" else ())}
-    seen = pd.Series(False, people.index)
-    for run in runs:
-        training = _training_people(run / "cohort.tsv")
-        if run == own_run or cohort_digest(training) in model.card["TrainedOn"]:
-            known = set(training["checksum"].str.split("-").explode())
-            seen |= people["checksum"].str.split("-").map(known.issuperset)
-            if run.is_relative_to(output):  # there, one label is one person
-                seen |= people["participant_id"].isin(training["participant_id"])
-    return seen
-
-
-def _training_people(path: Path) -> pd.DataFrame:
-    columns = ["participant_id", "role", "checksum"]
-    try:
-        table = pd.read_csv(path, sep="\t", dtype=str, usecols=columns)
-    except (OSError, ValueError):  # not the folder of a run
-        return pd.DataFrame(columns=columns, dtype=str)
-    return table[table["role"].isin(TRAINING_ROLES)]
-
-
 def _local_controls(model: "Ensemble", question: Question) -> Question:
     """Only the controls of sites that the model does not know keep their role."""
     batch, people = model.protocol.batch, question.people
-    if not batch:
-        raise InputError("--adapt needs a model that was trained with --harmonize.", Exit.USAGE)
     is_usable = (people["label"] == 0) & (people["age"].notna() | (model.card["Population"]["AgeRange"] is None))
     candidates = people[is_usable & ~people[batch].isin(model.harmonized_sites)]
     counts = candidates[batch].value_counts()
@@ -213,45 +486,7 @@ def _local_controls(model: "Ensemble", question: Question) -> Question:
     if chosen.empty:
         raise InputError(
             f"--adapt needs at least {MIN_LOCAL_CONTROLS} controls (20 are better) with an age, from a {batch} "
-            f"that is new to the model. Found: {listing(f'{site} ({count})' for site, count in counts.items())}. "
+            f"that is new to the model. Found: {listing(f'{site} ({n})' for site, n in counts.items())}. "
             f"It knows {listing(sorted(model.harmonized_sites))}; give a new scanner a {batch} of its own."
         )
     return question.of_people(chosen.index.to_numpy(), f"not one of enough controls of a new {batch}")
-
-
-def columns_needed(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The table columns that a model reads, as options for ``describe`` and ``select_cohort``."""
-    protocol = saved["Protocol"]
-    covariates = protocol["covariates"] if saved["Model"] == "covariates" else []
-    return {"extra": [*covariates, *filter(None, [protocol["batch"]])], "categories": protocol["categories"]}
-
-
-def mismatch(card: Mapping[str, Any], files: ScanFiles) -> str | None:
-    """Why a scan's features are not of the kind that the model was trained on."""
-    for family, trained in card["FeatureSettings"].items():
-        if None not in (trained, files.settings(family)) and files.settings(family) != trained:
-            return f"its {family} was made with {files.settings(family)}, and the model's with {trained}"
-    eras = {freesurfer_era(version) for version in card["Population"]["Counts"]["freesurfer_version"]}
-    if (
-        "sulc" in card["FeatureSettings"]
-        and eras
-        and files.freesurfer_version
-        and freesurfer_era(files.freesurfer_version) not in eras
-    ):
-        return f"FreeSurfer {files.freesurfer_version} scales sulcal depth unlike the model's ({eras.pop()})"
-    return None
-
-
-def cautions(model: "Ensemble", people: pd.DataFrame, deviations: np.ndarray) -> list[list[str]]:
-    """For each person, how they lie outside what the model knows. ``people`` also have ``quality`` and a version."""
-    from mssmplus_app.models.ensemble import family_distances
-
-    distances, batch, found = family_distances(deviations, model.method.feature_set), model.protocol.batch, []
-    for row, person in enumerate(people.to_dict("records")):
-        own = novelties(model.card["Population"], person)
-        if batch and person[batch] not in model.harmonized_sites:
-            own.append(f"not harmonised: the model does not know this {batch} (see --adapt)")
-        if unusual := [family for family, usual in model.usual_distances.items() if distances[family][row] > usual]:
-            own.append(f"the features lie outside the training population ({', '.join(unusual)})")
-        found.append(own + [UNCHECKED] * (person["quality"] == "unchecked"))
-    return found
