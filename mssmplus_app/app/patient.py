@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
-from mssmplus_app.app.scan import prediction_job
 from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.io.bids import list_scans
@@ -76,9 +75,9 @@ class ScoreTask:
         model_digest, jobs = fingerprint(model.folder.name, sorted(model.folder.glob("[!.]*.*"))), []
         for scan in self.scans:
             row = table.loc[[scan.name]]
-            digest = fingerprint(model_digest, trainers, row.to_json(orient="records"))
+            digest = fingerprint(model_digest, trainers, row.to_json(orient="records"), cohort.files[scan.name].paths)
             write = partial(_write, model, model_digest, weights, cohort, row)
-            jobs.append(prediction_job(scan, self.settings, self.template.space, digest, write))
+            jobs.append(Job(scan.name, scan.anat_dir(self.settings.output_dir), digest, write, ".done-prediction.json"))
         return jobs
 
     def _cohort(self, model: TrainedModel) -> Cohort:

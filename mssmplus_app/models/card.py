@@ -54,7 +54,7 @@ def describe_model(folder: Path) -> dict[str, Any]:
     _require_keys(folder, saved, KEYS)
     own = CLASS_KEYS if saved["Card"]["Population"]["Groups"] else NUMBER_KEYS
     _require_keys(folder, saved, {f"Card.Population.{key}": kind for key, kind in own.items()})
-    if saved["FormatVersion"] < 3 or "Question" not in saved["Card"]:
+    if saved["FormatVersion"] < 3:
         _upgrade(saved)
     _require_keys(folder, saved, LATER_KEYS)
     if saved["Template"]["Space"] not in SPACES or not all(str(name) in FAMILIES for name in saved["Features"]):
@@ -80,14 +80,14 @@ def _upgrade(saved: dict[str, Any]) -> None:
     card["Question"] = {"option": "groups", "kind": "classes", "name": " and ".join(groups), "groups": groups} | plain
     card["Options"] = {"groups": groups, "change": False}
     population |= {"People": population.get("Cases", 0) + population.get("Controls", 0), "UsualAges": None}
-    saved.setdefault("Columns", protocol["covariates"] if saved["Model"] == "covariates" else [])
+    saved["Columns"] = protocol["covariates"] if saved["Model"] == "covariates" else []
 
 
 def make_card(question: Question, feature_set: FeatureSet, results: Mapping[str, Any]) -> dict[str, Any]:
     """The card of a model that this question trained. ``results`` is its row of ``metrics.tsv``."""
     people, options, outcome = question.people, question.options, question.outcome
     asked = {name: getattr(options, name) for name in (*ASKING, "within") if getattr(options, name)}
-    population = describe_population(people[people["role"] == "analysis"], outcome.groups, [options.harmonize])
+    population = _population(people[people["role"] == "analysis"], outcome.groups, [options.harmonize])
     fitted = people[people["role"] != "holdout"]
     controls = fitted[fitted["label"] == 0] if outcome.groups else fitted
     return {
@@ -101,9 +101,7 @@ def make_card(question: Question, feature_set: FeatureSet, results: Mapping[str,
     }
 
 
-def describe_population(
-    people: pd.DataFrame, groups: tuple[str, str] | None, columns: Iterable[str | None]
-) -> dict[str, Any]:
+def _population(people: pd.DataFrame, groups: tuple[str, str] | None, columns: Iterable[str | None]) -> dict[str, Any]:
     """Counts and rounded figures only, so that no one's own values are saved."""
     labels, ages = people["label"].astype(float), people["age"].dropna()
     if groups:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,12 +10,17 @@ import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
 
+import mssmplus_app as mp
 from mssmplus_app.cli import main
 from mssmplus_app.demo.dataset import write_dataset
 from mssmplus_app.demo.simulation import Scenario
 from mssmplus_app.io.derivatives import sidecar, sidecar_of
 from mssmplus_app.io.files import write_json
+from mssmplus_app.io.formats import read_maps
+from mssmplus_app.io.surface_maps import write_cortex_maps
 from mssmplus_app.messages import Exit
+from mssmplus_app.models.assessment import Explanation
+from mssmplus_app.models.card import novelties
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -46,7 +52,7 @@ def test_a_model_holds_no_pickle_path_or_person(model, home, trained):
     assert {path.suffix for path in model.iterdir()} == {".json", ".safetensors"}
     assert "sub-" not in text
     assert str(home.output.parent) not in text
-    assert json.loads(text)["FormatVersion"] == 2
+    assert json.loads(text)["FormatVersion"] == 3
     assert not any(n in each.shape for path in model.glob("*.safetensors") for each in load_file(path).values())
     assert all(path.stat().st_mode & 0o044 for path in model.iterdir())
 
@@ -128,7 +134,7 @@ def test_a_fold_of_another_model_is_refused(abroad, model, tmp_path, capsys):
     tensors = load_file(mixed / "fold-1.safetensors")
     save_file(tensors | {"scale": tensors["scale"][:100].copy()}, mixed / "fold-1.safetensors")
     assert abroad.run("--model", mixed) == Exit.BAD_DATA
-    assert "a fold is of other features" in capsys.readouterr().err
+    assert "comes from another run" in capsys.readouterr().err
 
 
 def test_a_mismatch_or_a_damaged_model_is_refused(abroad, model, tmp_path, capsys):
@@ -141,6 +147,178 @@ def test_a_mismatch_or_a_damaged_model_is_refused(abroad, model, tmp_path, capsy
     assert abroad.run("--model", copy) == Exit.BAD_DATA
     error = capsys.readouterr().err
     assert all(text in error for text in ("works on fsaverage5", f"Choose one of {model}", "damaged", "later MSSM+"))
+
+
+@pytest.mark.parametrize("key", ["Template.Space", "Card.Population.AgeRange", "Card.Options", "Columns", "Model"])
+def test_a_missing_key_is_named(model, key, tmp_path):
+    part = saved = json.loads((model / "model.json").read_text())
+    *parents, last = key.split(".")
+    for name in parents:
+        part = part[name]
+    del part[last]
+    write_json(tmp_path / "model.json", saved)
+    with pytest.raises(mp.InputError, match=f"lacks the key {key}"):
+        mp.load_model(tmp_path)
+
+
+def test_python_gives_the_commands_table(abroad, model):
+    written = abroad.results("--model", model).table("classification/predictions")
+    table = mp.load_model(model).predict(mp.load_cohort(abroad.bids, abroad.output))
+
+    assert list(table) == list(written)
+    assert table.warnings.tolist() == written.warnings.tolist()
+    for column in ("probability", "probability_low", "probability_high"):
+        assert_allclose(table[column], written[column], rtol=1e-5)
+    decided = table[table.conclusion.isin(["case", "control"])]
+    assert ((decided.conclusion == "case") == (decided.label == 1)).mean() > (
+        (table.probability > 0.5) == table.label
+    ).mean()
+    assert not decided.probability.between(0.34, 0.66).any()
+
+
+def test_a_regions_z_score_has_unit_spread_in_new_controls(abroad, home):
+    """The mean of its supervertices' z-scores would vary less, and models of earlier formats say that theirs does."""
+    options = "--analyses classify --features thickness --models linear"
+    saved = mp.load_model(home.results(*options.split(), name="plain").folder / "models/thickness_linear")
+    question = saved.ask(mp.load_cohort(abroad.bids, abroad.output), where="diagnosis=CN").read()
+    model, features = saved.ensemble(question.cohort), question.features()[:]
+    scores = model.score(features, question.people)
+
+    def z_scores(model):
+        rows = range(len(question.people))
+        own = (replace(scores, deviations=scores.deviations[[row]]) for row in rows)
+        return np.array([Explanation(model, each, {}).regions.z_thickness for each in own])
+
+    exact, bound = z_scores(model), z_scores(replace(model, region_scale=None))
+    assert exact.std(0).mean() == pytest.approx(1, abs=0.1)
+    assert (np.abs(bound) <= np.abs(exact) + 1e-4).all() and bound.std() < exact.std()
+    region, side = Explanation(model, scores, {}).regions.iloc[0], question.cohort.template.hemispheres[0]
+    inside = np.flatnonzero(side.regions[side.cortex] == side.region_names.index(region.region))
+    raw, age = features[inside, 0].mean(0), question.people.age.to_numpy(float)
+    assert np.corrcoef(exact[:, 0], raw - np.polyval(np.polyfit(age, raw, 1), age))[0, 1] > 0.9
+
+
+def test_a_scan_with_a_large_fault_gets_no_confident_score(make_lab, model):
+    lab = make_lab(people=3, seed=23)
+    template = lab.simulation.template
+    front = template.to_cortex(
+        side.white.coordinates[:, 1] > np.quantile(side.white.coordinates[:, 1], 0.965) for side in template
+    )
+    for subject, value in (("001", np.nan), ("002", 300)):
+        left, right = (read_maps(lab.file(subject, "desc-gwc_morph", hemi)) for hemi in "LR")
+        maps = {name: np.where(front, value, template.to_cortex([left[name], right[name]])) for name in left}
+        write_cortex_maps(lab.file(subject).parent, template, "desc-gwc_morph.shape", maps, f"sub-{subject}_")
+    table = mp.load_model(model).predict(mp.load_cohort(lab.bids, lab.output))
+
+    assert table.warnings.str.contains("invalid or implausible").tolist() == [True, True, False]
+    assert (
+        table[["conclusion", "probability_low", "probability_high"]][:2].to_numpy().tolist()
+        == [["unreliable", 0, 1]] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "caution"),
+    [
+        ({}, None),
+        ({"field_strength": "1.5"}, "field strength 1.5 T is new: the model was trained on 3 T"),
+        ({"field_strength": "unknown"}, "field strength is unknown"),
+        ({"software": "FastSurfer 2", "freesurfer_version": "7.3"}, "software FastSurfer 2 is new"),
+        ({"site": "b"}, "site b is new or was rare"),
+        ({"age": 84.0}, "few training controls were of this age"),
+        ({"age": np.nan}, "age is unknown"),
+    ],
+)
+def test_each_novelty_is_one_caution(change, caution):
+    usual = {"field_strength": "3", "software": "FreeSurfer 7", "freesurfer_version": "7.4.1", "site": "a"}
+    counts = {column: {value: 97 if column == "site" else 100} for column, value in usual.items()}
+    ages = {"AgeRange": [55, 90], "AgeMean": 70, "UsualAges": [[60, 80]]}
+    found = list(
+        novelties({"Groups": ["AD", "CN"], "People": 100, "Counts": counts} | ages, usual | {"age": 70.0} | change)
+    )
+    assert [caution in each for each in found] == [True] * bool(caution)
+
+
+@pytest.fixture(scope="module")
+def followed(make_lab):
+    """People with up to five visits, a third of whom start with MCI."""
+    return make_lab(
+        ["thickness"], people=90, effect=2, visits=5, mci_share=0.35, case_share=0.3, converters=0.5, seed=24
+    )
+
+
+def train(lab, name, *options):
+    quick = "--analyses classify --features thickness --models linear --folds 2"
+    return lab.results(*quick.split(), *options, name=name).folder / "models/thickness_linear"
+
+
+def test_every_visit_is_scored_and_a_person_counts_once(followed, home):
+    results = followed.results("--model", train(home, "plain"), name="visits")
+    table, scans = results.table("classification/predictions"), followed.simulation.scans
+
+    assert table[["participant_id", "session_id"]].equals(scans[["participant_id", "session_id"]].astype("str"))
+    assert_allclose(table.years, followed.simulation.truth.years, atol=0.02)
+    assert table.query("evaluated").participant_id.is_unique
+    assert results.metrics().n.item() == table.evaluated.sum() == table.dropna(subset="label").participant_id.nunique()
+
+
+def test_converters_are_tested_only_by_a_model_of_first_visits(followed, tmp_path):
+    conversion, cohort = (
+        {"converts": ("MCI", "AD"), "within": 3},
+        mp.load_cohort(followed.bids, followed.output, "thickness"),
+    )
+    leaky, sound = (
+        mp.load_model(train(followed, name, *own)) for name, own in (("any", ()), ("first", ("--where", "years=0")))
+    )
+    expected = mp.ask(cohort, **conversion).people
+
+    spoilt, scoring = leaky.score(cohort, **conversion), sound.score(cohort, **conversion)
+    assert "--where years=0" in " ".join(spoilt.warnings) and spoilt.metrics.empty
+    assert scoring.predictions.query("evaluated").participant_id.tolist() == expected.participant_id.tolist()
+    assert scoring.metrics.auroc.item() > 0.5
+
+    # In another folder only the features tell who trained it, here at a visit that is not scored.
+    elsewhere = mp.load_cohort(
+        followed.bids,
+        shutil.copytree(followed.output, tmp_path / "out", ignore=lambda *_: ["group", "work"]),
+        "thickness",
+    )
+    trained = leaky.predict(elsewhere, where="years=0").set_index("participant_id").trained
+    assert trained[expected.participant_id[expected.label == 1]].all() and not trained.all()
+
+
+def test_a_model_of_a_number_gives_a_value_and_an_interval(home, abroad):
+    model = mp.load_model(train(home, "MMSE", "--outcome", "MMSE"))
+    table = abroad.results("--model", model.folder, name="MMSE").table("classification/predictions")
+
+    assert_allclose(table.label, abroad.simulation.people.MMSE)
+    assert 0.88 < table.label.between(table.prediction_low, table.prediction_high).mean() < 1
+    with pytest.raises(mp.InputError, match="cannot be tested on groups"):
+        model.predict(mp.load_cohort(abroad.bids, abroad.output), groups=("AD", "CN"))
+
+
+def test_a_model_of_change_never_scores_single_scans(followed, abroad, home, capsys):
+    model = train(followed, "change", "--change")
+    table = mp.load_model(model).predict(mp.load_cohort(followed.bids, followed.output, "thickness"))
+
+    assert table.participant_id.is_unique and len(table) > 40
+    assert abroad.run("--model", model, "--name", "single") == Exit.EMPTY_SELECTION
+    assert followed.run("--model", train(home, "plain"), "--change") == Exit.USAGE
+    error = capsys.readouterr().err
+    assert "no second visit" in error and "Leave out --change" in error
+
+
+def test_a_missing_baseline_is_said_and_a_rare_site_is_not_saved(make_lab):
+    lab = make_lab(["thickness"], people=40, effect=2, seed=25)
+    people = lab.simulation.people
+    lab.write_people(people.assign(site=["tiny"] * 4 + ["large"] * 36))
+    model = mp.load_model(train(lab, "both", "--baseline", "MMSE").with_name("thickness_linear+baseline"))
+    lab.write_people(people.drop(columns="MMSE"))
+    scoring = model.score(mp.load_cohort(lab.bids, lab.output, "thickness"))
+
+    assert "tiny" not in (model.folder / "model.json").read_text()
+    assert scoring.predictions.warnings.str.contains("MMSE is unknown").all()
+    assert "reads MMSE, which no one here has" in " ".join(scoring.warnings)
 
 
 def test_a_patient_is_scored_from_a_reconstruction(tmp_path, model, capsys):
