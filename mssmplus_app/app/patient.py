@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import pandas as pd
 
+from mssmplus_app.app.scan import prediction_job
 from mssmplus_app.app.settings import Settings
 from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.io.bids import list_scans
@@ -51,10 +52,8 @@ class ScoreTask:
         return f"score of {self.scans[0].name}" if len(self.scans) == 1 else "scores"
 
     def is_done(self) -> bool:
-        with ExitStack() as stack:
-            return all(_record(scan, self.settings) for scan in self.scans) and all(
-                job.is_done() for job in self._jobs(stack)
-            )
+        has_scores = all(_record(scan, self.settings) for scan in self.scans)  # without which no table need be read
+        return has_scores and all(job.is_done() for job in self._jobs(ExitStack()))
 
     def run(self) -> None:
         with ExitStack() as stack:
@@ -75,9 +74,9 @@ class ScoreTask:
         model_digest, jobs = fingerprint(model.folder.name, sorted(model.folder.glob("[!.]*.*"))), []
         for scan in self.scans:
             row = table.loc[[scan.name]]
-            digest = fingerprint(model_digest, trainers, row.to_json(orient="records"), cohort.files[scan.name].paths)
+            digest = fingerprint(model_digest, trainers, row.to_json(orient="records"))
             write = partial(_write, model, model_digest, weights, cohort, row)
-            jobs.append(Job(scan.name, scan.anat_dir(self.settings.output_dir), digest, write, ".done-prediction.json"))
+            jobs.append(prediction_job(scan, self.settings, self.template.space, digest, write))
         return jobs
 
     def _cohort(self, model: TrainedModel) -> Cohort:

@@ -194,4 +194,4 @@ def _about_age(population: Mapping[str, Any], age: float) -> Iterator[str]:
     elif not span[0] <= age <= span[1]:
         yield f"age {round(age, 1):g} is outside the training range of {span[0]} to {span[1]}"
     elif usual is not None and not any(first <= round(age) <= last for first, last in usual):
-        yield f"few training {who} were of this age: under {ENOUGH_CONTROLS} were within {AGE_STEP} years of {age:.0f}"
+        yield f"few training {who} were of this age (fewer than {ENOUGH_CONTROLS} within {AGE_STEP} years of {age:.0f})"

@@ -146,7 +146,8 @@ def _attribution_figure(explanation: "Explanation", way: Axis) -> dict[str, Any]
     if parts is None or not parts.any():
         return None
     is_number = explanation.scores.interval is not None
-    limit = float(f"{2 * (way.high - way.low) / parts.shape[1]:.1g}")  # a quarter of the cortex then spans half the way
+    # One eighth of the cortex in the strongest colour leads across half of the axis.
+    limit = float(f"{4 * (way.high - way.low) / parts.shape[1]:.1g}")
     figure = _figure(explanation, parts[0], "PRGn" if is_number else "RdBu_r", limit, "" if is_number else "log odds")
     return figure | {"title": "What each part of the cortex adds"}
 
