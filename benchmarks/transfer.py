@@ -1,99 +1,90 @@
-"""A model of one simulated cohort, moved and used on another: accuracy, calibration, scanners, explanations."""
+"""Saved models of simulated cohorts, used on another: accuracy, calibration, scanners, ranges and explanations.
 
-import shutil
+``--people`` trains each model, and ``--cohorts`` is the number of models whose ranges are checked.
+"""
+
+import argparse
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
-from commands import group_level
 from scipy.special import logit
-from simulated import MSSMPLUS, demo_patches, demo_template, labelled
+from simulated import demo_patches, demo_template
 from sklearn.metrics import roc_auc_score
 from timing import markdown
 
+import mssmplus_app as mp
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
-from mssmplus_app.models.saving import load_model
 
-RUNS = {"plain": "", "harmonised": "--harmonize vendor"}
-
-
-def table(folder: Path, name: str) -> pd.DataFrame:
-    return pd.read_csv(folder / "output/group" / f"{name}.tsv", sep="\t")
+FEATURES = "mssm"
 
 
-def transfer(home: Path, abroad: Path, people: pd.DataFrame, run: str) -> dict[str, str]:
-    group_level(home, f"--name {run} --analyses classify --features mssmplus --models sv-vit {RUNS[run]}")
-    shutil.copytree(home / f"output/group/{run}/models/mssmplus_sv-vit", abroad / run)
-    group_level(abroad, f"--name {run} --model {abroad / run}")
-    inside, outside = (table(folder, f"{run}/classification/metrics").iloc[0] for folder in (home, abroad))
-    controls = (
-        table(abroad, f"{run}/classification/predictions")
-        .merge(people[["participant_id", "vendor"]])
-        .query("label == 0")
-    )
-    scores = logit(controls.probability)
+def simulate(folder: Path, people: int, seed: int) -> tuple[Simulation, mp.Cohort]:
+    simulation = Simulation(demo_template(), Scenario(people=people, seed=seed))
+    write_cohort(simulation, folder / "bids", folder / "output", ("gwc", "thickness"))
+    return simulation, mp.load_cohort(folder / "bids", folder / "output", FEATURES)
+
+
+def train(cohort: mp.Cohort, name: str, **options: str) -> mp.TrainedModel:
+    mp.cross_validate(cohort, models="sv-vit", **options).save(folder := cohort.sources.output_dir / name)
+    return mp.load_model(folder / f"models/{FEATURES}_sv-vit")
+
+
+def transfer(name: str, model: mp.TrainedModel, abroad: mp.Cohort) -> dict[str, str]:
+    scoring = model.score(abroad)
+    controls = scoring.predictions.assign(vendor=abroad.scans["vendor"]).query("label == 0")
+    scores, outside = logit(controls["probability"]), scoring.metrics.iloc[0]
     return {
-        "Model": run,
-        "Cross-validated AUROC": f"{inside.auroc:.3f}",
-        "AUROC on the other cohort": f"{outside.auroc:.3f}",
-        "Calibration slope": f"{outside.calibration_slope:.2f}",
-        "Vendor gap in controls (SD)": f"{np.ptp(scores.groupby(controls.vendor).mean()) / scores.std():.2f}",
+        "Model": name,
+        "Cross-validated AUROC": f"{model.card['CrossValidation']['auroc']:.3f}",
+        "AUROC on the others": f"{outside['auroc']:.3f}",
+        "Calibration slope": f"{outside['calibration_slope']:.2f}",
+        "Largest gap between vendors' controls": f"{np.ptp(scores.groupby(controls['vendor']).mean()) / scores.std():.2f} SD",
     }
 
 
-def explanations(home: Path, planted: np.ndarray) -> pd.DataFrame:
-    """AUROC of each map, between supervertices mostly inside the disease and those wholly outside."""
-    share = demo_patches().means(torch.tensor(planted)).numpy()
-    judged, real = (share > 0.5) | (share == 0), table(home, "plain/explanations/supervertices")
-    model = load_model(home / "output/group/plain/models/mssmplus_sv-vit", demo_template())
-    simulation, maps = (
-        Simulation(demo_template(), Scenario(people=100, seed=3)),
-        [("trained", real.attribution, real.attention)],
-    )
-    people, features = labelled(simulation), simulation.features(MSSMPLUS)
-    for seed in range(5):
-        torch.manual_seed(seed)
-        for classifier in (each.classifier for each in model.pipelines):
-            for weights in (classifier.coefficients, classifier.network.prior, *classifier.parameters()):
-                weights.data = weights.flatten()[torch.randperm(weights.numel())].view_as(weights)
-        reading, cases = model.score(features, people).reading, people.label.to_numpy() == 1
-        maps.append(
-            (
-                "shuffled",
-                reading.attributions[cases].mean(0) - reading.attributions[~cases].mean(0),
-                reading.attention.mean(0),
-            )
-        )
+def ranges(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """How often a person's range holds the median probability of the other models, and how conclusions fare."""
+    probabilities = np.array([each["probability"] for each in tables])
+    others = [np.median(np.delete(probabilities, own, 0), 0) for own in range(len(tables))]
+    table = pd.concat(each.assign(others=own) for each, own in zip(tables, others, strict=True))
+    table["holds"] = table["others"].between(table["probability_low"], table["probability_high"])
+    table["wrong"] = (table["probability"] >= 0.5) != (table["label"] == 1)
     rows = [
-        (name, *(roc_auc_score(share[judged] > 0, np.asarray(each)[judged]) for each in own)) for name, *own in maps
+        {"Conclusion": name, "Share of scores": len(own) / len(table), "Wrong side of 0.5": own["wrong"].mean()}
+        | {"Range holds the other models' median": own["holds"].mean()}
+        for name, own in (*table.groupby("conclusion"), ("all", table))
     ]
-    return (
-        pd.DataFrame(rows, columns=["Weights", "Attribution", "Attention"])
-        .groupby("Weights", sort=False)
-        .mean()
-        .round(2)
-        .reset_index()
-    )
+    return pd.DataFrame(rows).round(2)
+
+
+def explanations(model: mp.TrainedModel, planted: np.ndarray) -> pd.DataFrame:
+    """The AUROC of each map, between supervertices mostly inside the disease and those wholly outside."""
+    share = demo_patches().means(torch.tensor(planted)).numpy()
+    judged = (share > 0.5) | (share == 0)
+    table = pd.read_csv(model.folder.parents[1] / "explanations/supervertices.tsv", sep="\t")
+    names = ("attribution", "attention")
+    return pd.DataFrame([{name: roc_auc_score(share[judged] > 0, table[name][judged]) for name in names}]).round(2)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--people", type=int, default=200)
+    parser.add_argument("--cohorts", type=int, default=6)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        home, abroad = Path(scratch, "home"), Path(scratch, "abroad")
-        first, second = (
-            Simulation(demo_template(), Scenario(people=n, seed=seed)) for n, seed in ((400, 1), (1000, 2))
-        )
-        write_cohort(first, home / "bids", home / "output")
-        write_cohort(second, abroad / "bids", abroad / "output")
-        results = [
-            pd.DataFrame(transfer(home, abroad, second.people, run) for run in RUNS),
-            explanations(home, first.planted),
-        ]
-        group_level(home, "--name vendors --analyses vendors --features mssmplus --models linear --permutations 199")
-        results.append(table(home, "vendors/vendors/predictability").round(2))
-        print(*map(markdown, results), sep="\n\n")
+        _, abroad = simulate(Path(scratch, "abroad"), 2 * options.people, options.seed)
+        tables = []
+        for number in range(1, options.cohorts + 1):
+            simulation, home = simulate(Path(scratch, str(number)), options.people, options.seed + number)
+            tables.append((model := train(home, "plain")).predict(abroad))
+        models = {"Plain": model, "`--harmonize vendor`": train(home, "harmonised", harmonize="vendor")}
+        moved = pd.DataFrame(transfer(name, each, abroad) for name, each in models.items())
+        print(*map(markdown, (moved, ranges(tables), explanations(model, simulation.planted))), sep="\n\n")
 
 
 if __name__ == "__main__":
