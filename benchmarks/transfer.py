@@ -37,12 +37,13 @@ def transfer(name: str, model: mp.TrainedModel, abroad: mp.Cohort) -> dict[str, 
     scoring = model.score(abroad)
     controls = scoring.predictions.assign(vendor=abroad.scans["vendor"]).query("label == 0")
     scores, outside = logit(controls["probability"]), scoring.metrics.iloc[0]
+    gap = np.ptp(scores.groupby(controls["vendor"]).mean()) / scores.std()
     return {
         "Model": name,
         "Cross-validated AUROC": f"{model.card['CrossValidation']['auroc']:.3f}",
         "AUROC on the others": f"{outside['auroc']:.3f}",
         "Calibration slope": f"{outside['calibration_slope']:.2f}",
-        "Largest gap between vendors' controls": f"{np.ptp(scores.groupby(controls['vendor']).mean()) / scores.std():.2f} SD",
+        "Largest gap between vendors' controls": f"{gap:.2f} SD",
     }
 
 

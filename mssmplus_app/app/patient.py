@@ -70,12 +70,12 @@ class ScoreTask:
         table = cohort.census(model.feature_set, model.columns, categories=model.text_columns).table
         table = table.set_index(table["scan"].to_numpy())
         weights = cache(lambda: stack.enter_context(model.opened(cohort)))
-        trainers = model.training_scans(self.settings.output_dir).to_json(orient="values")
-        model_digest, jobs = fingerprint(model.folder.name, sorted(model.folder.glob("[!.]*.*"))), []
+        trainers = fingerprint(model.trainers(cohort))
+        jobs = []
         for scan in self.scans:
             row = table.loc[[scan.name]]
-            digest = fingerprint(model_digest, trainers, row.to_json(orient="records"))
-            write = partial(_write, model, model_digest, weights, cohort, row)
+            digest = fingerprint(model.digest, model.folder.name, trainers, row.to_json(orient="records"))
+            write = partial(_write, model, weights, cohort, row)
             jobs.append(prediction_job(scan, self.settings, self.template.space, digest, write))
         return jobs
 
@@ -92,7 +92,6 @@ class ScoreTask:
 
 def _write(
     model: TrainedModel,
-    model_digest: str,
     weights: Callable[[], "Ensemble"],
     cohort: Cohort,
     row: pd.DataFrame,
@@ -115,7 +114,7 @@ def _write(
             result |= assess(weights(), row, explanation.scores).assign(trained=row["trained"]).to_dict("records")[0]
             _write_explanation(explanation, folder, f"{scan.name}_")
     _write_result(folder / f"{scan.name}_prediction.tsv", model, row, result)
-    write_patient_section(folder, scan, model, model_digest, row.to_dict("records")[0], result, explanation)
+    write_patient_section(folder, scan, model, row.to_dict("records")[0], result, explanation)
 
 
 def _write_result(path: Path, model: TrainedModel, row: pd.DataFrame, result: dict[str, Any]) -> None:

@@ -309,13 +309,3 @@ def _notes_on_values(table: pd.DataFrame) -> list[str]:
             f"These values of sex are kept as they are: {listing(codes)}. Levels in the table's JSON explain codes."
         )
     return notes
-
-
-def describe(scans: Sequence[Scan], sources: Any, extra: Sequence[str] = (), *, categories: Any = ()) -> Phenotypes:
-    """For ``app/patient.py``, until it takes a ``Cohort``."""
-    from mssmplus_app.cohort.census import Census
-    from mssmplus_app.features import FeatureSet
-
-    described = Census(sources, {}).describe(FeatureSet(()), extra, {}, categories=categories)
-    table = described.table.set_index("scan").loc[[scan.name for scan in scans]].reset_index()
-    return Phenotypes(table, described.categories, described.notes)

@@ -1,6 +1,5 @@
 """What a saved model says about its question and the people who trained it. Reading it needs no torch."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
@@ -17,6 +16,7 @@ from mssmplus_app.features import FAMILIES, SPACES, FeatureSet
 from mssmplus_app.io.derivatives import read_record
 from mssmplus_app.io.feature_files import ScanFiles, freesurfer_era
 from mssmplus_app.messages import Exit, InputError, listing
+from mssmplus_app.models.trainers import cohort_digest
 
 MODEL_FORMAT_VERSION = 3
 SEEN = "the model was trained on this person, who is therefore not evaluated"
@@ -134,11 +134,6 @@ def _usual_ages(ages: np.ndarray) -> list[list[int]] | None:
     is_usual = (np.abs(ages - years[:, None]) <= AGE_STEP).sum(1) >= ENOUGH_CONTROLS
     edges = np.flatnonzero(np.diff(is_usual, prepend=False, append=False))
     return (edges.reshape(-1, 2) - [0, 1]).tolist()
-
-
-def cohort_digest(scans: pd.DataFrame) -> str:
-    """One value for all their features together. It tells which ``cohort.tsv`` is theirs, and nothing about anyone."""
-    return hashlib.sha256(" ".join(sorted(scans["checksum"].dropna())).encode()).hexdigest()[:24]
 
 
 def beats_chance(card: Mapping[str, Any]) -> bool:

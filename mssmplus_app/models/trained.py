@@ -16,13 +16,13 @@ from mssmplus_app.cohort.conditions import counted
 from mssmplus_app.cohort.question import Question, as_question, ask
 from mssmplus_app.cohort.roles import SCANNER_COLUMNS, as_levels
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.io.files import read_result
-from mssmplus_app.io.selection import TRAINING_ROLES
 from mssmplus_app.io.store import StoredFeatures
 from mssmplus_app.io.tables import column_key
 from mssmplus_app.messages import Exit, InputError, count, listing, progress
-from mssmplus_app.models.card import ASKING, SEEN, cohort_digest, common_values, describe_model, mismatch
+from mssmplus_app.models.card import ASKING, SEEN, common_values, describe_model, mismatch
+from mssmplus_app.models.trainers import Trainers, cohort_digest, keep_cohort_table
 from mssmplus_app.options import ModelOptions, QuestionOptions
+from mssmplus_app.work.jobs import fingerprint
 
 if TYPE_CHECKING:  # reading a model's description needs no torch
     from mssmplus_app.models.ensemble import Ensemble
@@ -182,6 +182,11 @@ class TrainedModel:
         adapted = replace(model.adapted(question.features(self.feature_set), controls), card=card)
         return Adaptation(question, adapted, {"model": self.record, "adapted_to": added})
 
+    @cached_property
+    def digest(self) -> str:
+        """Of all that it holds. From format 3 on, its description has the other files' checksums."""
+        return fingerprint(self.saved, self.saved.get("Checksums") or sorted(self.folder.glob("*.safetensors")))
+
     @property
     def record(self) -> dict[str, Any]:
         """For ``analysis.json``."""
@@ -235,12 +240,15 @@ class TrainedModel:
             self._refuse(f"is about {self.card['Question']['name']}, so it cannot be tested on {kind}. Omit {others}.")
         if question.scans.empty:
             raise InputError(f"No one can be scored.\n{question.summary()}", Exit.EMPTY_SELECTION)
-        for each in question.cohort.files_of(question.table["scan"][question.roles.eligible]):
+        for each in question.cohort.files_of(question.eligible["scan"]):
             if fault := mismatch(self.card, each):
                 raise InputError(
                     f"{each.scan.name} does not suit {self.folder}: {fault}. Make its features again, or --exclude it."
                 )
-        return question
+        if len(question.eligible) == len(question.scans) or question.options.change:
+            return question
+        note = "Every visit is scored. A person's other scans are excluded from the metrics only."
+        return replace(question, first_notes=(*question.first_notes, note))
 
     def _has_asked(self, asked: QuestionOptions) -> bool:
         own = QuestionOptions(**self.with_own_question(asked.keywords(QuestionOptions)))
@@ -263,6 +271,9 @@ class TrainedModel:
     def features(self, cohort: Cohort, scans: pd.DataFrame) -> StoredFeatures:
         return cohort.store.features(cohort.files_of(scans["scan"]), self.feature_set)
 
+    def trainers(self, cohort: Cohort) -> Trainers:
+        return Trainers.find(self.folder, self.card["TrainedOn"], cohort.sources.output_dir)
+
     def prepare(self, cohort: Cohort, scans: pd.DataFrame) -> pd.DataFrame:
         """Rows of a cohort's table, whose features are in the store, as the model and ``assess`` read them."""
         spelt = {column_key(name): name for name in scans}
@@ -275,51 +286,15 @@ class TrainedModel:
         return scans.assign(
             **{name: as_levels(scans[name]) for name in SCANNER_COLUMNS},
             filled_share=[max(map(np.mean, own)) for own in masks],
-            trained=scans["participant_id"].isin(self._trainers_among(cohort, scans)),
+            trained=scans["participant_id"].isin(self.trainers(cohort).among(cohort, scans["scan"], self.feature_set)),
         )
-
-    def training_scans(self, output_dir: Path) -> pd.DataFrame:
-        """A model holds nothing about any person, but the runs that trained or adapted it do, in their ``cohort.tsv``.
-
-        These are the rows of such runs beside the model or in the output folder; the latter are ``local``.
-        """
-        own_run, output = self.folder.resolve().parent.parent, output_dir.resolve()
-        beside = own_run.parent.glob("*") if own_run.parent.name == "group" else ()
-        tables = {run: _training_rows(run) for run in sorted({own_run, *output.glob("group/*"), *beside})}
-        return pd.concat(
-            rows.assign(local=run.is_relative_to(output))
-            for run, rows in tables.items()
-            if run == own_run or cohort_digest(rows) in self.card["TrainedOn"]
-        )
-
-    def _trainers_among(self, cohort: Cohort, scans: pd.DataFrame) -> set[str]:
-        """Those who trained the model at any visit. In another folder a label may be another person's."""
-        training = self.training_scans(cohort.sources.output_dir)
-        if training.empty:
-            return set()
-        namesakes = training["scan"][training["participant_id"].isin(scans["participant_id"]) & ~training["local"]]
-        files = cohort.files_of({*scans["scan"], *(name for name in namesakes if name in cohort.files)})
-        files = [each for each in files if each.paths.keys() >= set(self.feature_set.families)]
-        cohort.store.load(files, self.feature_set)
-        known = set(training["checksum"].dropna().str.split("-").explode())
-        same = (each for each in files if known.issuperset(cohort.store.checksum(each, self.feature_set).split("-")))
-        return {each.scan.participant_id for each in same} | set(training["participant_id"][training["local"]])
-
-
-def _training_rows(run: Path) -> pd.DataFrame:
-    columns = ["participant_id", "scan", "role", "checksum"]
-    try:
-        table = read_result(run / "cohort.tsv", columns)[columns]
-    except (OSError, ValueError, KeyError):  # not the folder of a run
-        return pd.DataFrame(columns=columns, dtype=str)
-    return table[table["role"].isin(TRAINING_ROLES)]
 
 
 def _read_every_visit(question: Question) -> Question:
     """With every scan that is scored in the store, and its checksum in the table."""
     cohort, needed = question.cohort, question.feature_set
     if not question.options.change:
-        faults = cohort.read(question.table["scan"][question.roles.eligible].tolist(), needed)
+        faults = cohort.read(question.eligible["scan"].tolist(), needed)
         question = replace(question, faults=faults) if faults else question
     question = question.read()
     if question.scans.empty:
@@ -330,7 +305,6 @@ def _read_every_visit(question: Question) -> Question:
     table.loc[scored, "checksum"] = [
         cohort.store.checksum(each, needed) for each in cohort.files_of(table["scan"][scored])
     ]
-    table.loc[scored & (table["role"] == "excluded"), "reason"] = "scored, but another scan of this person is counted"
     return replace(question, settled=replace(question.roles, table=table))
 
 
@@ -469,11 +443,12 @@ class Adaptation:
     warnings: Sequence[str] = ()
 
     def save(self, folder: str | PathLike) -> None:
-        """Write ``models/SET_MODEL`` into a folder."""
+        """Write ``models/SET_MODEL`` into a folder, and the ``cohort.tsv`` that says who adapted it."""
         from mssmplus_app.models.saving import save_model
 
         method = self.model.method
         save_model(self.model, Path(folder, "models", f"{method.feature_set.name}_{method.model}"))
+        keep_cohort_table(self.question, Path(folder))
 
 
 def _local_controls(model: "Ensemble", question: Question) -> Question:

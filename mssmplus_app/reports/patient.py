@@ -69,14 +69,13 @@ def write_patient_section(
     folder: Path,
     scan: Scan,
     model: TrainedModel,
-    model_digest: str,
     person: Mapping[Any, Any],
     result: Mapping[str, Any],
     explanation: "Explanation | None",
 ) -> None:
     """``result`` is the scan's row of ``assess``. Without an ``explanation``, its cautions say why it has no score."""
     axis, known = Axis.of_values(model.card["Population"]), _without_gaps(person)
-    record = _record(model, result, axis) | {"model_digest": model_digest, "model": model.folder.name}
+    record = _record(model, result, axis) | {"model_digest": model.digest, "model": model.folder.name}
     record |= {"scan": scan.name, "session": scan.session_id, "years": known.get("years"), "quality": known["quality"]}
     write_json(folder / PREDICTION_RECORD, record)
     details = _details(explanation) if explanation else {}

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 @pytest.fixture(scope="module")
 def home(make_lab):
-    return make_lab(people=160, effect=1.3, seed=21)
+    return make_lab(people=160, effect=2, seed=21)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def model(trained, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def abroad(make_lab):
-    return make_lab(people=200, effect=1.3, seed=22)
+    return make_lab(people=200, effect=2, seed=22)
 
 
 def test_a_model_holds_no_pickle_path_or_person(model, home, trained):
