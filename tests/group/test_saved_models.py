@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from safetensors.numpy import load_file, save_file
+from sklearn.metrics import roc_auc_score
 
 import mssmplus_app as mp
 from mssmplus_app.cli import main
@@ -275,7 +276,8 @@ def test_converters_are_tested_only_by_a_model_of_first_visits(followed, tmp_pat
     spoilt, scoring = leaky.score(cohort, **conversion), sound.score(cohort, **conversion)
     assert "--where years=0" in " ".join(spoilt.warnings) and spoilt.metrics.empty
     assert scoring.predictions.query("evaluated").participant_id.tolist() == expected.participant_id.tolist()
-    assert scoring.metrics.auroc.item() > 0.5
+    first = scoring.predictions.drop_duplicates("participant_id").set_index("participant_id").probability
+    assert scoring.metrics.auroc.item() == pytest.approx(roc_auc_score(expected.label, first[expected.participant_id]))
 
     # In another folder only the features tell who trained it, here at a visit that is not scored.
     elsewhere = mp.load_cohort(
