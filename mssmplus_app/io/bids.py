@@ -15,12 +15,11 @@ from mssmplus_app.io.freesurfer import (
     Reconstruction,
     Reconstructions,
     holds_reconstructions,
-    legal,
     name_reconstructions,
     names_in,
     subjects_dirs,
 )
-from mssmplus_app.io.scans import LEGAL_LABEL, Scan, in_order, natural
+from mssmplus_app.io.scans import LEGAL_LABEL, Scan, in_order, legal, natural
 from mssmplus_app.io.selection import requested_subjects, require_labels, select
 from mssmplus_app.messages import Exit, InputError, count, listing
 from mssmplus_app.options import Sources

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mssmplus_app.features import FAMILIES
-from mssmplus_app.io.scans import LEGAL_LABEL, Scan, parse_id
+from mssmplus_app.io.scans import LEGAL_LABEL, Scan, legal, parse_id
 from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.options import Sources
 
@@ -227,10 +227,6 @@ def name_reconstructions(place: Path) -> dict[Scan, Path]:
                 Exit.INVALID_DATASET,
             )
     return named
-
-
-def legal(label: str) -> str:
-    return "".join(LEGAL_LABEL.findall(label))
 
 
 def _is_marked_base(folder: Path) -> bool:

@@ -23,7 +23,7 @@ def file_digest(path: Path) -> str | None:
     """Of the whole content; None if that cannot be read. XXH3 keeps up with the disk, which SHA-256 does not."""
     try:
         with path.open("rb", buffering=0) as file:
-            return hashlib.file_digest(file, xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxh3_128).hexdigest()
     except OSError:
         return None
 

@@ -58,7 +58,7 @@ def without_compiler() -> Iterator[None]:
         finally:
             del context.refresh
 
-    original, Cache.load_overload = Cache.load_overload, load_overload  # type: ignore[method-assign, assignment]
+    original, Cache.load_overload = Cache.load_overload, load_overload  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -107,7 +107,7 @@ class Workspace:
             return replace(step, threads=min(share, step.threads or share))
 
         room = Resources(resources.cpus, resources.memory_gb - reserved_gb)
-        waiting = deque([with_threads(step) for step in chain] for chain in chains)
+        waiting = deque[Chain]([with_threads(step) for step in chain] for chain in chains)
         LocalPool(room, ended).run(waiting, max(at_once.values(), default=1))
 
 
