@@ -50,7 +50,8 @@ def full(root, run_group):
 def changed(run, folder, template, changes):
     """The run's report, made again after changes to its tables."""
     copy = run.copy(folder)
-    for analysis in ("vendors", "sweep", "ablation", "regions", "explanations"):
+    slow = {"maps", "holdout", "vendors", "sweep", "ablation", "regions", "explanations"}
+    for analysis in slow - {name.partition("/")[0] for name in changes}:
         shutil.rmtree(folder / analysis)
     for name, change in changes.items():
         write_table(folder / f"{name}.tsv", change(copy.read(name)))
@@ -108,7 +109,8 @@ def test_numbers_equal_the_tables(full):
         np.testing.assert_allclose(values, metrics[[name, f"{name}_low", f"{name}_high"]], atol=5.1e-4)
     areas = full.table("Significant clusters")["Area, mm²"].str.replace(",", "").astype(float)
     np.testing.assert_allclose(areas, full.read("maps/clusters")["area_mm2"], atol=0.51)
-    assert f"{full.read('sweep/metrics')['delta_auroc'][0]:+.3f}" in full.table("Ranking")["Δ AUROC from thickness"][0]
+    gaps = full.table("Ranking")["Δ AUROC from thickness"].str.split().str[0].replace("\N{EN DASH}", "0").astype(float)
+    np.testing.assert_allclose(gaps, full.read("sweep/metrics")["delta_auroc"], atol=5.1e-4)
     assert set(full.table("The people analysed")["Column"]) >= {"Age", "Site", "Field strength"}
 
 

@@ -79,8 +79,8 @@ def _findings(results: Results, summary: pd.DataFrame, clusters: pd.DataFrame) -
 
 def _changes(direction: str) -> str:
     """From "gwc higher, thickness lower, sulc mixed" to "less contrast and thinner cortex"."""
-    entries = (entry.split() for entry in direction.split(", "))
-    words = [getattr(FAMILIES[family], way) for family, way in entries if way != "mixed"]
+    entries = (entry.split() for entry in direction.split(", ") if not entry.endswith("mixed"))
+    words = [getattr(FAMILIES[name], way) if name in FAMILIES else f"a {way} PLS {name}" for name, way in entries]
     return series(words) if words else ""
 
 
