@@ -71,13 +71,14 @@ def plain_step(patches: Patches, device: torch.device) -> tuple[float, float]:
 
 def our_step(model: str, recipe: Recipe, patches: Patches, device: torch.device) -> tuple[float, float]:
     method = ModelSpec(model, FeatureSet.parse("mssmplus"), recipe)
-    inputs, rows = torch.randn(BATCH, len(patches.labels) if method.by_vertex else len(patches), 1), torch.arange(BATCH)
-    classifier = method.classifier(inputs.shape[1:], patches).to(device)
-    examples, optimizer = (
-        Examples(inputs, rows, rows % 2.0, torch.ones(BATCH), torch.zeros(BATCH), recipe.tokens_read(len(patches))),
-        make_optimizer(classifier, recipe),
+    shape = (len(patches.labels), 1) if method.by_vertex else (len(patches), 1 + len(method.feature_set.maps))
+    classifier, rows = method.classifier(shape, patches), torch.arange(BATCH)
+    tokens, network = classifier.tokens(torch.randn(BATCH, *shape)), classifier.to(device).network
+    examples = Examples(
+        tokens, rows, rows % 2.0, torch.ones(BATCH), torch.zeros(BATCH), recipe.tokens_read(len(patches))
     )
-    return measured(lambda: step(classifier, optimizer, examples, rows), device)
+    optimizer = make_optimizer(network, recipe)
+    return measured(lambda: step(network, optimizer, examples, rows), device)
 
 
 def measured(work, device: torch.device) -> tuple[float, float]:

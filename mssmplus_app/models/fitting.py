@@ -75,6 +75,12 @@ def load_fold(folder: Path) -> tuple[FoldSums, pd.DataFrame, Patches]:
     return FoldSums(**parts | {"normalizer": load_normalizer(folder)}), people, patches
 
 
+@lru_cache(maxsize=1)
+def _group_means(folder: Path) -> np.ndarray:
+    fold, people, _ = load_fold(folder)
+    return group_means(people.iloc[fold.split.test], fold.protocol)
+
+
 @dataclass(frozen=True)
 class FitResult:
     """One fit's results on its test people. ``maps`` are (2, n_patches): the weighted means of controls and cases."""
@@ -96,8 +102,7 @@ def fit(fold_folder: Path, method: ModelSpec, features: StoredFeatures, device: 
     bfloat16 = method.is_network and has_fast_bfloat16(place, method.recipe.tokens_read(len(patches)))
     chain, reading, tested = fitted.chain, fitted.tested, people.iloc[fold.split.test]
     assert reading
-    shares = group_means(tested, fold.protocol)
-    maps = {name: shares @ values for name, values in reading.explanations.items()}
+    maps = {name: _group_means(fold_folder) @ values for name, values in reading.explanations.items()}
     combined = reading.through(fitted.baseline, tested).logits if fitted.baseline else None
     training = fitted.history, fitted.network_weight, fitted.failed
     save_result(

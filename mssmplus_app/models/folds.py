@@ -131,6 +131,7 @@ class FoldSums:
     normalizer: Normalizer
     train: np.ndarray  # those of the split, less the published protocol's validation people
     validation: np.ndarray  # whom a network may set aside to watch its training
+    design: Design  # of what is held equal
     weights: np.ndarray  # (n_people,): in the loss, with mean 1 among the training people
     parts: np.ndarray  # (n_people,): which column of ``covariances`` scores each person
     covariances: torch.Tensor  # (n_vertices, n_maps, 1 + parts): with the label; column k is without inner part k
@@ -181,7 +182,8 @@ class _Sums:
         weights = weights / weights[split.train].mean()
         train, validation, parts = _inner_parts(labels, split, protocol)
         fitted = np.union1d(split.train, split.test) if protocol.published else train
-        contrasts = _contrasts(people, fitted, weights, parts, protocol)
+        design = protocol.held_equal(people.iloc[train])
+        contrasts = _contrasts(people, fitted, weights, parts, design)
         reference = split.reference if len(split.reference) else fitted[protocol.kind.typical(labels[fitted])]
         age = age_design(people.iloc[reference], protocol.age_degree)
         basis, share = age.matrix(people, intercept=True), np.isin(np.arange(n_people), fitted) / len(fitted)
@@ -199,7 +201,7 @@ class _Sums:
         normalizer = Normalizer(feature_set, combat, age, coefficients, torch.empty(n_vertices, n_maps))
         self._standardizer = normalizer.applied_to(people)
         self.fold = FoldSums(
-            split, protocol, normalizer, train, validation, weights, parts, covariances, self._means[:-1]
+            split, protocol, normalizer, train, validation, design, weights, parts, covariances, self._means[:-1]
         )
 
     def add(self, first_vertex: int, read: np.ndarray) -> None:
@@ -225,10 +227,10 @@ def _inner_parts(labels: np.ndarray, split: Split, protocol: FitRules) -> tuple[
 
 
 def _contrasts(
-    people: pd.DataFrame, fitted: np.ndarray, weights: np.ndarray, parts: np.ndarray, protocol: FitRules
+    people: pd.DataFrame, fitted: np.ndarray, weights: np.ndarray, parts: np.ndarray, design: Design
 ) -> np.ndarray:
     """(n_people, 1 + parts): the label's contrast among the ``fitted`` rows, and among them without each part."""
-    labels, design = people["label"].to_numpy(float), protocol.held_equal(people.iloc[fitted])
+    labels = people["label"].to_numpy(float)
     variants = [fitted, *(fitted[parts[fitted] != part] for part in range(1, parts.max() + 1))]
     contrasts = np.zeros((len(people), len(variants)))
     for column, rows in enumerate(variants):

@@ -15,7 +15,7 @@ from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.recipes import MODELS
 from mssmplus_app.models.ridge import Ridge, fit_ridge
 from mssmplus_app.models.training import Examples, earned_weight, is_far_worse, train
-from mssmplus_app.stats.design import HeldEqual
+from mssmplus_app.stats.design import Design, HeldEqual
 from mssmplus_app.stats.pls import label_contrast
 from mssmplus_app.stats.streaming import Features, spans
 from mssmplus_app.stats.tensors import as_float32, standard_scaling
@@ -47,16 +47,16 @@ def fit_chain(
     rules, test = fold.protocol, fold.split.test
     learner, preparation = _Learner(method, fold, people, patches), Preparation.of(method, fold, patches)
     chain = Chain(method, patches, fold.normalizer, preparation.pls[..., :1].contiguous())
-    known = {"covariates": rules.covariates, "baseline": (*rules.covariates, *rules.baseline)}
     if not method.reads_scans:
-        chain = replace(chain, table=learner.fit_table(known[MODELS[method.model].reads]))
+        chain = replace(chain, table=learner.fit_table(learner.design_of(MODELS[method.model].reads)))
         return Fit(chain, chain.read(features, people.iloc[test]))
     # A training person's PLS scores come from weights that were fitted without their inner part.
     inputs = preparation.inputs(features, people, fold.means_of(method.feature_set), fold.parts)
     torch.manual_seed(rules.seed)
     classifier = method.classifier(inputs.shape[1:], patches)
     covariates, left_out = learner.fit_linear_path(classifier, inputs)
-    tested, baseline = inputs[test], learner.fit_table(known["baseline"], left_out) if rules.baseline else None
+    tested = inputs[test]
+    baseline = learner.fit_table(learner.design_of("baseline"), left_out) if rules.baseline else None
     fit = Fit(replace(chain, classifier=classifier, covariates=covariates), None, baseline)
     if method.is_network:
         fit = learner.fit_network(fit, inputs, left_out, device)
@@ -71,16 +71,20 @@ class _Learner:
         self.rules, self.outcome, self.training = fold.protocol, fold.protocol.kind, people.iloc[fold.train]
         self.labels, self.weights = self.training["label"].to_numpy(float), fold.weights[fold.train]
 
-    def fit_table(self, columns: tuple[str, ...], left_out: np.ndarray | None = None) -> TableModel:
+    def design_of(self, reads: str) -> Design:
+        """Of the ``covariates``, or of the ``baseline``, which includes them."""
+        columns = (*self.rules.covariates, *(self.rules.baseline if reads == "baseline" else ()))
+        return self.rules.design(self.training, tuple(dict.fromkeys(columns)), one_hot=not self.rules.published)
+
+    def fit_table(self, design: Design, left_out: np.ndarray | None = None) -> TableModel:
         """A model of these columns and, where they are given, of the training people's held-out scan scores."""
-        design = self.rules.design(self.training, columns, one_hot=not self.rules.published)
         matrix, scans = design.matrix(self.training), np.zeros(len(self.labels)) if left_out is None else left_out
         spreads = np.ones(matrix.shape[1]) if design.one_hot else matrix.std(0, ddof=1)
         spreads = np.append(spreads, self.outcome.unit(self.labels))
         slopes, intercept = self.outcome.fit(np.column_stack([matrix, scans]) / spreads, self.labels, self.weights, 1)
         slopes = slopes / spreads
         if left_out is not None and slopes[-1] < 0:  # scans that count the wrong way do so by chance
-            return self.fit_table(columns)
+            return self.fit_table(design)
         typical = (matrix @ slopes[:-1])[self.outcome.typical(self.labels)].mean()
         return TableModel(Effects(design, as_float32(slopes[:-1])), intercept, float(slopes[-1]), float(typical))
 
@@ -89,7 +93,7 @@ class _Learner:
 
         Returns those effects, and each training person's score from a linear path that was fitted without them.
         """
-        method, rows, design = self.method, self.fold.train, self.rules.held_equal(self.training)
+        method, rows, design = self.method, self.fold.train, self.fold.design
         held = HeldEqual.of(self.training, design, self.weights)
         centre, classifier.scale = _scaling(inputs[rows], held)
         if method.is_network and not method.recipe.linear_path:  # the linear model then only serves as a yardstick
@@ -144,8 +148,9 @@ class _Learner:
         outputs = validation.all_outputs(classifier.network.eval(), PEOPLE_AT_ONCE)
         weight = earned_weight(outputs, validation) if recipe.linear_path else 1.0
         classifier.network_weight.fill_(unit * weight)
-        linear = self._with_covariates(left_out)[np.searchsorted(self.fold.train, validation.rows.numpy())]
-        failed = is_far_worse(weight * outputs, as_float32(linear / unit) - validation.offsets, validation)
+        linear = offsets[self.fold.train] if recipe.linear_path else self._with_covariates(left_out)
+        yardstick = as_float32(linear[np.searchsorted(self.fold.train, validation.rows.numpy())] / unit)
+        failed = is_far_worse(weight * outputs, yardstick - validation.offsets, validation)
         return replace(fit, history=history, network_weight=weight, failed=failed)
 
     def _offsets(self, classifier: Classifier, standard: Tensor, left_out: np.ndarray) -> np.ndarray:
@@ -163,7 +168,7 @@ class _Learner:
 
     def _with_covariates(self, left_out: np.ndarray | None) -> np.ndarray:
         """The training people's scores from a model of the covariates and of these scores of their scans."""
-        table = self.fit_table(tuple(self.rules.held_equal(self.training).columns), left_out)
+        table = self.fit_table(self.fold.design, left_out)
         scans = Reading(np.zeros(len(self.labels)) if left_out is None else left_out)
         return scans.through(table, self.training).logits
 
