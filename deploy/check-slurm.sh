@@ -35,7 +35,7 @@ node_is_idle() { [[ $(sinfo -h -o %t 2>/dev/null) == idle ]]; }
 queue_is_empty() { [[ ! $(squeue -h) ]]; }
 has_waiting_jobs() { [[ $(squeue -h -t pending) ]]; }
 has_begun() { compgen -G "$1" >/dev/null; }
-# Receipts record paths and times.
+# The report holds its date, and a hidden receipt holds the report's size.
 equals_local() { diff -rq -x work -x '.*' -x report.html local "$1" && echo "OK: $1 equals the local run."; }
 
 start_slurm
@@ -60,12 +60,13 @@ submit_array
 await queue_is_empty
 equals_local array
 
-printf 'plugin: SLURM\nplugin_args: {sbatch_args: --cpus-per-task=1 --mem=4G}\n' >slurm.yml
+printf 'plugin: SLURM\n' >slurm.yml # each step of the participant level asks for what it needs
 mssmplus bids plugin participant "${participant[@]}" --use-plugin slurm.yml 2>cancelled.log &
 await has_waiting_jobs
 scancel "$(squeue -h -t pending -o %i | tail -n 1)"
 wait $! && echo "The cancelled job went unnoticed." && false
 grep "Was it cancelled" cancelled.log
 mssmplus bids plugin participant "${participant[@]}" --use-plugin slurm.yml
+printf 'plugin_args: {sbatch_args: --cpus-per-task=1 --mem=4G}\n' >>slurm.yml
 mssmplus bids plugin group "${group[@]}" --use-plugin slurm.yml
 equals_local plugin

@@ -48,10 +48,8 @@ def run_participant_level(settings: Settings) -> Exit:
     run.execute()
     run.summarise()
     statuses = [plan.failure.status for plan in run.plans if plan.failure]
-    if settings.model and (finished := run.finished):
-        from mssmplus_app.app.patient import score_scans  # only scoring needs torch
-
-        statuses.append(score_scans(finished, settings, run.template))
+    if settings.model and run.finished:
+        statuses.append(run.score())
     return Exit.CANNOT_WRITE if Exit.CANNOT_WRITE in statuses else Exit.SOME_FAILED if any(statuses) else Exit.OK
 
 
@@ -113,6 +111,10 @@ class ParticipantRun:
         _log_failures(self.plans)
         for plan in progress(self.sound, "Checking earlier results"):
             plan.steps = steps_left([*plan.steps, *self._later_steps(plan)])
+            # Scans that are ready within seconds are scored together afterwards, which loads the model once.
+            is_awaited = not plan.is_measured and (plan.recon_all or not self.workspace.is_local)
+            if self.settings.model and is_awaited and plan.root == output:
+                plan.steps.insert(-1, self._scoring([plan.scan]))
 
     def _new_plan(self, name: str, scan: Scan, root: Path) -> Plan:
         digests = self.workspace.digests(scan.anat_dir(root), keep=not self.settings.dry_run)
@@ -169,7 +171,7 @@ class ParticipantRun:
         return recon_all
 
     def _later_steps(self, plan: Plan) -> list[Step]:
-        """Features, score and page."""
+        """The features, and then the page."""
         plan.measurement = measurement = self._measurement(plan)
         cost = measurement.cost
         steps = [Step(measurement, "Measuring", cost.memory_gb, cost.seconds)]
@@ -190,6 +192,12 @@ class ParticipantRun:
         options = self.template, settings.sampling, settings.compute_lgi or had_lgi
         return Measurement(plan.name, scan, plan.root, recon, *options, provenance, plan.digests)
 
+    def _scoring(self, scans: Sequence[Scan]) -> Step:
+        from mssmplus_app.app.patient import ScoreTask  # only scoring needs pandas
+
+        task = ScoreTask(tuple(scans), self.settings, self.template)
+        return Step(task, "Scoring", task.memory_gb, seconds=10 + len(scans))
+
     def _page(self, plan: Plan) -> Page:
         return Page(plan.name, plan.scan, plan.root, self.workspace.folder)
 
@@ -208,6 +216,16 @@ class ParticipantRun:
             plan.failure = next((failures[step.task.name] for step in plan.steps if step.task.name in failures), None)
         _log_failures(sound)
         self._withdraw(plan for plan in sound if plan.failure)
+
+    def score(self) -> Exit:
+        """Score the finished scans that have no score yet, and report all."""
+        from mssmplus_app.app.patient import report_scores, score_scans
+
+        if self.workspace.is_local:
+            return score_scans(self.finished, self.settings, self.template)
+        for failure in self.workspace.run_chains([[self._scoring(self.finished)]], "Scoring").values():
+            raise failure
+        return report_scores(self.finished, self.settings)
 
     def _withdraw(self, plans: Iterable[Plan]) -> None:
         """No result outlives its inputs, even if no new one can be made yet."""

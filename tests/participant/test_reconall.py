@@ -211,7 +211,7 @@ def test_a_scan_is_measured_as_soon_as_its_reconstruction_ends(study, calls):
     assert len(paths) == 3 and sorted(paths, key=lambda path: path.stat().st_mtime_ns) == list(paths)
 
 
-def test_a_cluster_gets_a_graph_with_each_steps_own_needs(study, calls, tmp_path, monkeypatch):
+def test_a_cluster_gets_a_graph_with_each_steps_own_needs(study, calls, example_study, tmp_path, monkeypatch):
     from nipype.pipeline.plugins import LinearPlugin, SLURMPlugin
 
     def run_here(plugin, graph, *arguments, **options):
@@ -222,12 +222,14 @@ def test_a_cluster_gets_a_graph_with_each_steps_own_needs(study, calls, tmp_path
     monkeypatch.setattr(SLURMPlugin, "run", run_here)
     (tmp_path / "plugin.yml").write_text("plugin: SLURM\nplugin_args: {sbatch_args: --time=9:00:00}")
     options = "--use-plugin", tmp_path / "plugin.yml", "--nprocs", 4, "--participant-label", "raw"
+    options += "--model", example_study["model_dir"]
     with monkeypatch.context() as patch:
         patch.setenv("STAND_IN_FAULT", "fail autorecon2")
         assert study.run(*options) == 1 and stages(calls) == [1, 2]
     assert study.run(*options) == 0 and study.measured() == ["sub-raw"]
+    assert (study.output / "sub-raw/anat/sub-raw_prediction.tsv").exists() and len(graphs) == 2
 
     nodes = sorted(graphs[0], key=lambda node: node.name)
     assert set(graphs[0].edges) == set(pairwise(nodes)) and len(graphs[1]) == len(nodes) - 1
-    requests = [f"--cpus-per-task={cpus} --mem={gb}G" for cpus, gb in ((4, 6), (1, 6), (4, 6), (4, 1))]
+    requests = [f"--cpus-per-task={cpus} --mem={gb}G" for cpus, gb in ((4, 6), (1, 6), (4, 6), (4, 1), (4, 2))]
     assert [node.plugin_args["sbatch_args"] for node in nodes[:-1]] == requests and nodes[-1].run_without_submitting
