@@ -85,7 +85,7 @@ class ScoreTask:
         visits = list_scans(settings.output_dir, subjects)
         found = (ScanFiles.of(scan, settings.output_dir, self.template.space) for scan in visits)
         files = {each.scan.name: each for each in found if each.paths}
-        chosen = {"participant_label": subjects, "session_label": (), "exclude": None}
+        chosen: dict[str, Any] = {"participant_label": subjects, "session_label": (), "exclude": None}
         sources, workspace = Sources(**settings.keywords(Sources) | chosen), settings.workspace
         return Cohort(sources, workspace, (model.feature_set,), self.template, files, list(files))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +63,9 @@ def describe_model(folder: Path) -> dict[str, Any]:
 
 def _require_keys(folder: Path, saved: Mapping[str, Any], keys: Mapping[str, Any]) -> None:
     for key, kind in keys.items():
-        value = reduce(lambda part, name: part.get(name, ...) if isinstance(part, dict) else ..., key.split("."), saved)
+        value: Any = saved
+        for name in key.split("."):
+            value = value.get(name, ...) if isinstance(value, dict) else ...
         if not isinstance(value, kind):
             fault = "lacks" if value is ... else "has a damaged value for"
             raise InputError(f"{folder / 'model.json'} {fault} the key {key}. Copy the whole model folder again.")
@@ -76,7 +77,7 @@ def _upgrade(saved: dict[str, Any]) -> None:
     population, groups = card["Population"], card["Population"]["Groups"] or ()
     if saved["FormatVersion"] == 1:  # it trained on all tokens, and does not name its cohort
         saved["Recipe"]["tokens_per_step"], card["TrainedOn"] = 0, []
-    plain = {"interaction": None, "interaction_levels": None, "change": False, "baseline": []}
+    plain: dict[str, Any] = {"interaction": None, "interaction_levels": None, "change": False, "baseline": []}
     card["Question"] = {"option": "groups", "kind": "classes", "name": " and ".join(groups), "groups": groups} | plain
     card["Options"] = {"groups": groups, "change": False}
     population |= {"People": population.get("Cases", 0) + population.get("Controls", 0), "UsualAges": None}
