@@ -99,7 +99,7 @@ def _unread_gb(question: Question, scans: pd.DataFrame, needed: FeatureSet) -> f
 
 
 def _checksums(question: Question) -> list[str]:
-    """Of every scan that regional tables and saved models use. ``cohort.tsv`` has those with a role only."""
+    """Of every scan in the regional tables. ``cohort.tsv`` has those with a role only."""
     cohort, names, needed = question.cohort, question.eligible["scan"].tolist(), union(question.feature_sets)
     cohort.read(names, needed)
     return [cohort.store.checksum(each, needed) for each in cohort.files_of(names)]
@@ -119,9 +119,8 @@ def _apply_model(settings: Settings) -> None:
         unread_gb = _unread_gb(question, question.eligible, model.feature_set)
         log.info("Needs %.1f GB of disk. Nothing was written.", unread_gb)
         return
-    result = model.adapt(question) if settings.adapt else model.score(question)
-    depends_on = sorted(settings.model.iterdir()), None if settings.adapt else _checksums(result.question)
-    RunFolder(settings, result.question, depends_on).publish([result])
+    result = model.adapt(question) if settings.adapt else model.score(question, prevalence=settings.prevalence)
+    RunFolder(settings, result.question, (model.digest, result.facts)).publish([result])
     if settings.adapt:
         log.info("The adapted model is in %s", settings.group_dir / "models")
     log.info("The report is %s", settings.group_dir / "report.html")

@@ -82,6 +82,8 @@ class Settings(Sources, Machine, QuestionOptions, MapOptions, RegionOptions, Mod
 
         assert self.model
         model = load_model(self.model)
+        if self.level == "participant":
+            model.require_single_scans()
         space, made = model.saved["Template"]["Space"], model.saved["Card"]["FeatureSettings"]
         if self.space not in (None, space):
             raise InputError(f"{self.model} works on {space}, not {self.space}. Leave out --space.", Exit.USAGE)
