@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bench docs generate lock tools lint-deploy check-package check-slurm check-images
+.PHONY: install demo test lint bench evidence docs generate lock tools lint-deploy check-package check-slurm check-images
 
 install: $(INSTALLED)
 
@@ -30,6 +30,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/run.py
+
+evidence: $(INSTALLED)
+	$(BIN)/python benchmarks/real_people.py
 
 docs: .venv/.installed-docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict

@@ -1,6 +1,10 @@
 site_name: MSSM+
 site_description: A BIDS-App that maps and detects Alzheimer's disease from cortical contrast, thickness and folding
 
+# So that the pages work when they are opened from disk, where a browser runs no search worker either.
+use_directory_urls: false
+plugins: []
+
 theme:
   name: material
   font: false # nothing is loaded from other sites
@@ -20,31 +24,37 @@ nav:
       - index.md
       - install.md
       - tutorial.md
-  - Use:
+  - How to:
       - usage.md
-      - inputs.md
+      - adni.md
+      - existing-reconstructions.md
       - participant.md
-      - quality.md
-      - outputs.md
       - report.md
-      - saved-models.md
       - questions.md
+      - regions.md
+      - saved-models.md
       - python.md
-      - troubleshooting.md
-  - Deploy:
       - containers.md
       - clusters.md
       - platforms.md
-  - Method:
-      - method.md
-      - gyrification.md
-      - supervertices.md
-      - maps.md
-      - models.md
-      - rival-networks.md
-      - experiments.md
+      - troubleshooting.md
   - Reference:
       - reference.md
+      - api.md
+      - estimators.md
+      - inputs.md
+      - outputs.md
+      - quality.md
+      - demo.md
       - speed.md
       - checks.md
       - architecture.md
+  - Method:
+      - method.md
+      - maps.md
+      - models.md
+      - scores.md
+      - experiments.md
+      - supervertices.md
+      - gyrification.md
+      - rival-networks.md

@@ -1,4 +1,4 @@
-"""Each command and analysis, whole, on a small and a large simulated cohort on fsaverage5."""
+"""Each command and analysis, whole, on a small and a large simulated cohort with up to four visits, on fsaverage5."""
 
 import argparse
 import tempfile
@@ -12,7 +12,6 @@ from timing import markdown
 
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
-from mssmplus_app.features import FAMILIES
 
 LINEAR = "--features mssmplus --models linear"
 # In turn, on one work folder. The default run reads the features; {model} is the default run's SV-ViT.
@@ -20,20 +19,26 @@ GROUP = {
     "`group --dry-run`": "--dry-run",
     "`group`": "--name default",
     "The same again": "--name default",
-    "`maps`, other settings": "--analyses maps --fwhm 15",
-    "`classify` of six families, `linear`": f"--analyses classify --models linear --features {'+'.join(FAMILIES)}",
-    "`sweep` of their 63 combinations": "--analyses sweep --seed 1",
+    "`maps --correction tfce`": "--analyses maps --correction tfce",
+    "`regions`": "--analyses regions",
+    "`--outcome MMSE`": "--outcome MMSE",
+    "`--interaction APOE4`": "--interaction APOE4",
+    "`--change`": "--change",
+    "`--converts MCI AD`": "--converts MCI AD --within 2",
+    "`classify --leave-out site`, `linear`": f"--analyses classify {LINEAR} --leave-out site",
+    "`classify --harmonize site`, `linear`": f"--analyses classify {LINEAR} --harmonize site",
+    "`sweep`": "--analyses sweep --seed 1",
     "`ablation`, `linear`": f"--analyses ablation {LINEAR} --seed 2",
     "`vendors`, `linear`": f"--analyses vendors {LINEAR} --seed 3",
-    "`classify --harmonize vendor`, `linear`": f"--analyses classify {LINEAR} --harmonize vendor",
-    "`maps --protocol published`": "--analyses maps --protocol published",
-    "`group --model`": "--model {model}",
+    "`group --model`, every visit": "--model {model}",
 }
 
 
 def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
-    simulation = Simulation(demo_template(), Scenario(people=people, seed=seed, world=seed))
-    write_cohort(simulation, folder / "bids", folder / "output", FAMILIES)
+    simulation = Simulation(
+        demo_template(), Scenario(people=people, mci_share=0.35, visits=4, sites=6, seed=seed, world=seed)
+    )
+    write_cohort(simulation, folder / "bids", folder / "output", volumes=True)
     model, scans = folder / "output/group/default/models/mssmplus_sv-vit", people // 10
     for number, (work, options) in enumerate(GROUP.items()):
         yield work, group_level(folder, f"--name run{number} {options.format(model=model)}")
@@ -45,7 +50,7 @@ def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--people", type=int, nargs="+", default=[130, 1300])
+    parser.add_argument("--people", type=int, nargs="+", default=[150, 900])
     parser.add_argument("--seed", type=int, default=808)
     arguments, columns = parser.parse_args(), {}
     for people in arguments.people:

@@ -1,6 +1,6 @@
 """The group level from the command line, on simulated people with the vendors, sexes and ages of the paper's cohort.
 
-Each stage is set beside its limit, which is measured in the same run. All 2,138 people take 73 GB in FOLDER.
+Each stage is set beside its limit, which is measured in the same run. All 2,138 people take 75 GB in FOLDER.
 """
 
 import argparse

@@ -25,8 +25,10 @@ def main() -> None:
         print("\nSet REAL_DATA to time the participant level too; benchmarks/participant.py says what it needs.")
     if scratch := os.environ.get("BENCH_DIR"):
         run("paper_size.py", fsaverage, Path(scratch, "mssmplus-bench"))
+        if release := os.environ.get("RELEASE"):
+            run("against_release.py", release, fsaverage, Path(scratch, "mssmplus-bench"))
     else:
-        print("\nSet BENCH_DIR to a folder with 73 GB free to run the paper's size too.")
+        print("\nSet BENCH_DIR to a folder with 75 GB free to run the paper's size too.")
 
 
 if __name__ == "__main__":
