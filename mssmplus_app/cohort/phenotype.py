@@ -148,7 +148,7 @@ class Study:
         """Stop where nothing tells which of a person's scans came first, and a value depends on that."""
         found = self._column("diagnosis", False, diagnoses).values
         rows: dict[Person, list[int]] = {}
-        for row in np.flatnonzero(used):
+        for row in np.flatnonzero(used).tolist():
             if not (person := self._visits[row][0]).is_ordered:
                 rows.setdefault(person, []).append(row)
         for person, own in rows.items():

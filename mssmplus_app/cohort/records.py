@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +35,15 @@ ELAPSED = {  # columns of time since the baseline, with their units in a year
     **dict.fromkeys(("months", "monthbl", "monthssincebaseline", "monthsfrombaseline"), 12.0),
     **dict.fromkeys(("days", "dayssincebaseline", "daysfrombaseline", "daystovisit", "mrdelay"), 365.25),
 }
+CLOCKS: dict[str, Callable[[Cell], float]] = {
+    "acq_time": values.parse_date,
+    "age": values.parse_age,
+    "time since baseline": lambda cell: values.parse_number(cell) / ELAPSED[cell.column.key],
+}
 # The order of precedence. A table's rows of visits come before its rows of whole people.
 GIVEN, GIVEN_PERSON, SCANS, SESSIONS, ALL_SESSIONS, PARTICIPANTS, ELSEWHERE, PARTICIPANT, ELSEWHERE_PERSON = range(9)
 FOR_PEOPLE = {GIVEN: GIVEN_PERSON, PARTICIPANTS: PARTICIPANT, ELSEWHERE: ELSEWHERE_PERSON, ALL_SESSIONS: PARTICIPANT}
+RANK = attrgetter("rank")
 
 
 class Source:
@@ -46,6 +53,7 @@ class Source:
         self.rank, self.tables, self._inherited = rank, tables, inherited
         self.rows = [row for table in tables for row in table.rows]
         self.keys = {key for table in tables for key in table.columns}
+        self.is_adnimerge = bool(self.keys & {"dxbl", "yearsbl", "examdatebl"}) and values.is_adnis(self.keys)
         self._columns: dict[str, Column] = {}
         self._dictionaries: dict[Table, dict[str, Any]] = {}
 
@@ -105,7 +113,8 @@ class StudyTables:
         self.people: dict[str, Person] = {}
         self.visits: dict[Scan, Visit] = {}
         self.lines: dict[Source, dict[str, int]] = {}  # where a table of people first names each one
-        self._undated: dict[Source, InputError] = {}
+        self._undated: dict[Source, str] = {}
+        self._times: dict[tuple[Table, str, str], float | None] = {}
         self._names: dict[tuple[str, Source], tuple[Sequence[str], Sequence[str]]] = {}
         self._person_columns, self._visit_columns = identifying_columns(sources.column)
         for scan, is_scanned in folders.items():
@@ -141,7 +150,7 @@ class StudyTables:
 
     @cached_property
     def has_adnimerge(self) -> bool:
-        return any(map(_is_adnimerge, self.all))
+        return any(source.is_adnimerge for source in self.all)
 
     def has_column(self, name: str) -> bool:
         return any(any(self._columns(name, source)) for source in self.all)
@@ -312,7 +321,7 @@ class StudyTables:
 
         def date_of(subject: Visit | str) -> float | None:
             own = [places[subject]] if isinstance(subject, str) else [*person.places[subject], *person.personal]
-            return next(filter(None, map(self._date, own)), None)
+            return next(filter(None, (self._time(place, "acq_time") for place in own)), None)
 
         has_diagnosis = any(any(self._columns("diagnosis", place.source)) for place in person.personal)
         for visit, labels in match_visits(person.visits, list(places), date_of, has_diagnosis).items():
@@ -324,45 +333,51 @@ class StudyTables:
         ages: dict[Source, dict[Visit, float]] = defaultdict(dict)
         elapsed: dict[Visit, float] = {}
         for visit in person.visits:
-            places = person.places[visit] = sorted(person.places[visit] + person.personal, key=lambda place: place.rank)
-            for place in (each for each in reversed(places) if not each.is_personal):
-                if date := self._date(place):
-                    dates[place.source][visit] = date
-                if age := _reading(place, self._columns("age", place.source)[0], values.parse_age):
-                    ages[place.source][visit] = age
-                if (time := _reading(place, self._columns("", place.source)[0], _elapsed_years)) is not None:
+            places = person.places[visit]
+            for place in places:
+                for clock, name in (dates, "acq_time"), (ages, "age"):
+                    if time := self._time(place, name):
+                        clock[place.source][visit] = time
+            places[:] = sorted(places + person.personal, key=RANK)
+            for place in reversed(places):
+                if not place.is_personal and (time := self._time(place, "time since baseline")) is not None:
                     elapsed[visit] = time
         constant = {source for source, own in ages.items() if len(set(own.values())) == 1}
-        ranked = sorted(self.all, key=lambda source: source.rank)
         person.is_ordered = arrange(
             person.visits,
-            [dates[source] for source in ranked if source in dates],
+            [dates[source] for source in sorted(dates, key=RANK)],
             elapsed,
-            [ages[source] for source in ranked if source in ages and source not in constant],
+            [ages[source] for source in sorted(ages, key=RANK) if source not in constant],
         )
         for source in constant:
             years = [visit.years for visit in ages[source] if not math.isnan(visit.years)] or [0]
-            if max(years) - min(years) > 1 or _is_adnimerge(source):
+            if max(years) - min(years) > 1 or source.is_adnimerge:
                 person.repeats_age.add(source)
 
-    def _date(self, place: Place) -> float | None:
+    def _time(self, place: Place, name: str) -> float | None:
+        """A clock's reading, in years. A faulty date gets a note; other faults show when their column is used."""
+        if not (keys := self._columns(name, place.source)[0]):
+            return None
+        row = place.rows[0]
         try:
-            cells = place.source.cells(place.rows, self._columns("acq_time", place.source)[0])
-            return values.parse_date(cells[0]) if cells else None
+            if (known := (row.table, name, row.text(row.table.find(keys)))) not in self._times:
+                cells = place.source.cells([row], keys)
+                self._times[known] = CLOCKS[name](cells[0]) if cells else None
+            return self._times[known]
         except InputError as error:
-            table = place.rows[0].table.path
-            self._undated.setdefault(place.source, InputError(str(error).replace(str(table), table.name)))
+            if name == "acq_time":
+                self._undated.setdefault(place.source, str(error).replace(str(row.table.path), row.table.path.name))
             return None
 
     def _columns(self, name: str, source: Source) -> tuple[Sequence[str], Sequence[str]]:
         """The source's columns that may hold a value for any visit, and those for the baseline alone."""
         if (name, source) not in self._names:
-            usual = USUAL_COLUMNS.get(name, (name,)) if name else tuple(ELAPSED)
+            usual = tuple(ELAPSED) if name == "time since baseline" else USUAL_COLUMNS.get(name, (name,))
             choices: tuple[Sequence[str], ...] = usual, BASELINE_COLUMNS.get(name, ())
             if column := self.sources.column.get(name.lower()):
                 is_baseline = name in BASELINE_COLUMNS and column.lower().endswith(("_bl", "_sc"))
                 choices = ((), (column,)) if is_baseline else ((column,), ())
-            elif name == "hippocampus" and _is_adnimerge(source):  # there a volume, and here a share of the head
+            elif name == "hippocampus" and source.is_adnimerge:  # there a volume, and here a share of the head
                 choices = (), ()
             first, second = ([key for key in map(column_key, each) if key in source.keys] for each in choices)
             self._names[name, source] = first, second
@@ -397,10 +412,10 @@ class StudyTables:
 
     def _of_any_visit(self, person: Person, name: str, *, at_baseline: bool) -> list[Cell]:
         """A value that the rows of other visits give too."""
-        for place in sorted((each for own in person.places.values() for each in own), key=lambda place: place.rank):
+        for place in sorted((each for own in person.places.values() for each in own), key=RANK):
             usual, baseline = self._columns(name, place.source)
             is_repeated = name == "age" and (place.is_personal or place.source in person.repeats_age)
-            keys = [*baseline, *usual * is_repeated] if at_baseline else usual  # type: ignore[operator]
+            keys = [*baseline, *(usual if is_repeated else ())] if at_baseline else usual
             if keys and (found := place.source.cells(place.rows, keys)):
                 return found
         return []
@@ -415,22 +430,6 @@ class StudyTables:
                 return [cell._replace(years_later=visit.years - other.years) for cell in found]
         found = [] if math.isnan(visit.since_baseline) else self._of_any_visit(person, "age", at_baseline=True)
         return [cell._replace(years_later=visit.since_baseline) for cell in found]
-
-
-def _is_adnimerge(source: Source) -> bool:
-    return not source.keys.isdisjoint(("dxbl", "yearsbl", "examdatebl")) and values.is_from_adni(source.tables[0])
-
-
-def _reading(place: Place, keys: Sequence[str], parse: Callable[[Cell], float]) -> float | None:
-    """A clock's reading. A faulty one is reported where its column is asked about."""
-    try:
-        return parse(cells[0]) if keys and (cells := place.source.cells(place.rows, keys)) else None
-    except InputError:
-        return None
-
-
-def _elapsed_years(cell: Cell) -> float:
-    return values.parse_number(cell) / ELAPSED[cell.column.key]
 
 
 def _grouped(rows: Iterable[Row], key: str) -> dict[str, list[Row]]:

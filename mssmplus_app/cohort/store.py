@@ -141,7 +141,7 @@ def _write(page: dict[str, list[Path]], family: str, template: Template, workspa
         try:
             missing = read_family(pair, family, template, own)
             mean = round(float((own * shares).sum(axis=1).mean()), 6)
-            slot |= {"checksum": hashlib.sha256(own).hexdigest()[:12], "missing": missing, "mean": mean}
+            slot |= {"checksum": hashlib.sha256(own.data).hexdigest()[:12], "missing": missing, "mean": mean}
         except InputError as error:
             if isinstance(error.__cause__, OSError):  # permissions or a network hiccup: not to be remembered
                 raise

@@ -1,14 +1,15 @@
 """What a cell's text means: an age, a sex, a vendor, a diagnosis, a date or a number."""
 
 import re
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from dateutil import parser
 
 from mssmplus_app.io.tables import MISSING, Row, Table
@@ -121,17 +122,20 @@ class Column:
     @cached_property
     def missing_codes(self) -> set[float]:
         """The usual codes for a missing value that stand far from the other numbers."""
-        numbers = []
-        for cell in self:
+        numbers, rows = list[float](), defaultdict(list)
+        for row in self.rows:
             with suppress(InputError):
-                numbers.append(_number(cell))
+                rows[row.text(self.key)].append(row)
+        for alike in rows.values():
+            with suppress(InputError):
+                numbers += [_number(cell)] * len(alike) if (cell := self.cell(alike[0])) else []
         distinct = set(numbers)
         # A negative code that continues a scale, as in -2, -1, 0, 1, is a value; a lone and rare -1 is not.
         is_scale = {-2, -1} <= distinct or (distinct <= {-1, 0, 1} and numbers.count(-1) >= len(numbers) / 10)
         others = [number for number in numbers if number not in CODES or (is_scale and -3 <= number < 0)]
         if len(others) < 5:
             return set()
-        low, high, spread = min(others), max(others), statistics.pstdev(others)
+        low, high, spread = min(others), max(others), float(np.std(others))
 
         def is_far(code: float) -> bool:
             nearest = min(max(code, low), high)
@@ -194,7 +198,7 @@ def parse_diagnosis(cell: Cell, asked: Mapping[str, str]) -> str:
     """Spelt as in ``asked``, whose keys are in lower case, if the code or its meaning is one of them."""
     text = cell.meaning if cell.code.isdigit() else cell.code
     names = [cell.code, cell.meaning]
-    if is_from_adni(cell.row.table):
+    if is_adnis(cell.row.table.columns):
         now = text.rpartition(" to ")[2]  # older files write a change as "MCI to Dementia"
         text, enrolled = ADNI_GROUPS.get(now.lower(), now), cell.row.text("dxbl")
         finer = [enrolled] if ADNI_GROUPS.get(enrolled.lower()) == text else []
@@ -203,8 +207,9 @@ def parse_diagnosis(cell: Cell, asked: Mapping[str, str]) -> str:
     return next((asked[name.casefold()] for name in names if name.casefold() in asked), text)
 
 
-def is_from_adni(table: Table) -> bool:
-    return not table.columns.keys().isdisjoint(("ptid", "viscode", "viscode2", "yearsbl"))
+def is_adnis(keys: Container[str]) -> bool:
+    """Whether a table with these columns is one of ADNI's."""
+    return any(key in keys for key in ("ptid", "viscode", "viscode2"))
 
 
 def parse_date(cell: Cell) -> float:
@@ -226,11 +231,10 @@ def parse_date(cell: Cell) -> float:
 
 def iso_years(text: str) -> float | None:
     """Of ``2011-03-31`` or ``20110331``, with or without a time of day."""
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        return None
-    return _years(moment) if 1800 <= moment.year < 2300 else None
+    if "18" <= text[:2] <= "22":
+        with suppress(ValueError):
+            return _years(datetime.fromisoformat(text))
+    return None
 
 
 def _years(moment: datetime) -> float:

@@ -41,7 +41,7 @@ def arrange(visits: list[Visit], dates: Sequence[Clock], elapsed: Clock, ages: S
     ``elapsed`` counts from the baseline. Clocks are in years, and the better ones come first.
     """
     dates = [*dates, {visit: date for visit in visits if (date := iso_years(visit.session or ""))}]
-    dates += [{visit: date for clock in reversed(dates) for visit, date in clock.items()}]
+    dates += [{visit: date for clock in reversed(dates) for visit, date in clock.items()}]  # if no visit is shared
     labels = {visit: read_label(visit.session) for visit in visits}
     times = _joined([*dates, elapsed, *ages])
     if _contradicts(labels, times):

@@ -37,6 +37,7 @@ LEGAL_LABEL = re.compile(r"[A-Za-z0-9+]+")
 Key = tuple[str | int, ...]
 
 
+@lru_cache(maxsize=2**14)
 def parse_id(participant: str, session: str = "") -> Scan:
     """From ``sub-01``, ``01`` or ``sub-01_ses-A``, and ``ses-A`` or ``A``."""
     subject, *joined = re.split(r"(?i)[_/]ses-", re.sub(r"(?i)^sub-", "", participant), maxsplit=1)

@@ -105,9 +105,9 @@ def identifying_columns(named: Mapping[str, str]) -> tuple[tuple[str, ...], tupl
 
 def scan_of(row: Row, visit_key: str, subjects: Subjects) -> tuple[str, str | None]:
     """Whom a row of a table of people describes; without a session if it describes the whole person."""
-    written = parse_id(row.identifier, row.text(visit_key))
+    written, visit = parse_id(row.identifier), parse_id("", row.text(visit_key))
     subject = subjects.find(written.subject, is_roster_number=row.table.header.identifier == "rid")
-    return subject, legal(written.session or "") or None
+    return subject, legal(visit.session or written.session or "") or None
 
 
 def read_people(

@@ -73,11 +73,8 @@ class Row:
 
     table: Table
     line: int
-    texts: list[str]
-
-    @property
-    def identifier(self) -> str:
-        return self.text(self.table.header.identifier)
+    texts: tuple[str, ...]  # which the garbage collector need not visit
+    identifier: str = ""
 
     def text(self, key: str) -> str:
         """Empty if the value or the column is missing."""
@@ -122,10 +119,11 @@ def read_table(path: Path, identifiers: Sequence[str], lines: Sequence[str] | No
         )
     table = Table(path, header)
     for line, texts in _records(path, lines, header):
-        row = Row(table, line, list(map(sys.intern, texts)))  # a wide table repeats most of its texts
-        if column_key(identifier := row.identifier) == header.identifier:  # tables joined end to end
+        row = Row(table, line, tuple(map(sys.intern, texts)))  # a wide table repeats most of its texts
+        row.identifier = row.text(header.identifier)
+        if column_key(row.identifier) == header.identifier:  # tables joined end to end
             _require_same_header(row)
-        elif identifier:
+        elif row.identifier:
             table.rows.append(row)
         elif any(map(_tidy, texts)):
             table.unnamed_lines.append(line)
