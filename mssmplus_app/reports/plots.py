@@ -153,7 +153,7 @@ def scatters(panels: Mapping[str, pd.DataFrame], x_label: str, colours: Mapping[
         if not is_number:
             axes.set_xticks(range(len(levels)), [_wrapped(str(level), 14) for level in levels])
             axes.set_xlim(-0.5, len(levels) - 0.5)
-        axes.set(title=_wrapped(title, 30), xlabel=plain(x_label, 32), ylabel=_wrapped(table["y_label"].iloc[0], 34))
+        axes.set(title=_wrapped(title, 30), xlabel=plain(x_label, 32), ylabel=_wrapped(table["y_label"].iloc[0], 25))
     _group_legend(figure, palette)
     return figure
 
@@ -173,7 +173,7 @@ def trajectories(panels: Mapping[str, pd.DataFrame], colours: Mapping[str, str],
             if with_trend and years.any():
                 axes.plot([0, years.max()], [0, years.max() * (years @ y) / (years @ years)], color=colour, linewidth=3)
         axes.autoscale_view()
-        axes.set(title=_wrapped(title, 30), xlabel="Years", ylabel=_wrapped(table["y_label"].iloc[0], 34))
+        axes.set(title=_wrapped(title, 30), xlabel="Years", ylabel=_wrapped(table["y_label"].iloc[0], 25))
     _group_legend(figure, palette)
     return figure
 

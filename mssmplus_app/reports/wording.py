@@ -66,8 +66,7 @@ class Phrases:
         if moderator := self.record["interaction"]:
             first, second = self.record["interaction_levels"] or (None, None)
             where = f"where {moderator} is {second} rather than {first}" if second else f"at higher {moderator}"
-            return f"the effect of {self.groups[0] if self.groups else self.more} leans more to {changes} {where}"
-        changes = "more change towards " * self.record["change"] + changes
+            return f"the effect of {self.groups[0] if self.groups else self.more} shifts towards {changes} {where}"
         if self.groups:
             return f"the {self.groups[0]} group shows {changes} than the {self.groups[1]} group"
         return f"{self.more} goes with {changes}"
@@ -150,8 +149,7 @@ def numbers(values: pd.Series, style: str = ".3f") -> pd.Series:
 def estimate(row: pd.Series, name: str, style: str = ".3f") -> str:
     """A score with the interval that the ``_low`` and ``_high`` columns give."""
     value, low, high = (number(row[name + end], style) for end in ("", "_low", "_high"))
-    is_itself = style.startswith("+") and row[name + "_low"] == row[name + "_high"] == 0
-    return NOTHING if value == NOTHING or is_itself else f"{value} ({low} to {high})"
+    return value if value == NOTHING else f"{value} ({low} to {high})"
 
 
 def estimates(table: pd.DataFrame, name: str, style: str = ".3f") -> pd.Series:

@@ -49,7 +49,7 @@ def root(tmp_path_factory, template):
         (
             ("--interaction", "APOE4", *MAPS),
             "AD against CN, by APOE4",
-            "between AD and CN depends on APOE4.*the effect of AD leans more to thinner cortex",
+            "between AD and CN depends on APOE4.*the effect of AD shifts towards thinner cortex",
             {"cluster_means"},
             "both main effects",
         ),

@@ -11,6 +11,7 @@ from mssmplus_app.reports.results import Blocks, Finding, Headline, Results, Tab
 from mssmplus_app.reports.sections.maps import cluster_panels
 from mssmplus_app.reports.sections.prediction import CLASSES, distinct, scoring_of
 from mssmplus_app.reports.wording import (
+    NOTHING,
     column_title,
     estimates,
     method_prose,
@@ -55,8 +56,9 @@ def sweep(results: Results) -> Blocks:
         yield results.figure(f"sweep_{model}", picture, f"Each feature alone: {title}", caption)
         cells = {"Rank": numbers(table["rank"], "d"), "Features": table["features"].map(set_title)}
         cells |= {label: estimates(table, name) for name, label in scoring.titles.items() if name != scoring.balanced}
-        cells[f"Δ {scoring.title} from {rival}"] = estimates(table, f"delta_{scoring.main}", "+.3f")
-        cells[f"Δ {scoring.title} from the best"] = estimates(table, "gap_to_best", "+.3f")
+        gains, gaps = (estimates(table, name, "+.3f") for name in (f"delta_{scoring.main}", "gap_to_best"))
+        cells[f"Δ {scoring.title} from {rival}"] = gains.mask(table["features"] == table["baseline_features"], NOTHING)
+        cells[f"Δ {scoring.title} from the best"] = gaps.mask(table["rank"] == 1, NOTHING)
         yield Table(f"Ranking: {title}", "The differences are paired, and all have 95% intervals.", cells, [file], 2)
 
 

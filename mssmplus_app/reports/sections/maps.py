@@ -7,7 +7,7 @@ import pandas as pd
 
 from mssmplus_app.features import FAMILIES, Family, FeatureSet
 from mssmplus_app.io.surface_maps import statistic_ending
-from mssmplus_app.messages import count
+from mssmplus_app.messages import count, listing
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.brain import family_colours
 from mssmplus_app.reports.figures import STRENGTH, Panel, Scale, draw_sheet, draw_square
@@ -62,7 +62,7 @@ def _findings(results: Results, summary: pd.DataFrame, clusters: pd.DataFrame) -
     else:
         largest = clusters.loc[clusters["area_mm2"].idxmax()]
         place = f"the largest, which peaks in the {SIDES[largest['hemi']]} {largest['peak_region']}"
-        changes = _changes(largest["direction"])
+        changes = _changes(results, largest["direction"])
         yield Finding(
             f"{capital(effect)} in {count(len(clusters), 'cluster')}. "
             f"In {place if len(clusters) > 1 else place.replace('the largest', 'this cluster')}, "
@@ -77,10 +77,17 @@ def _findings(results: Results, summary: pd.DataFrame, clusters: pd.DataFrame) -
         )
 
 
-def _changes(direction: str) -> str:
+def _changes(results: Results, direction: str) -> str:
     """From "gwc higher, thickness lower, sulc mixed" to "less contrast and thinner cortex"."""
-    entries = (entry.split() for entry in direction.split(", ") if not entry.endswith("mixed"))
-    words = [getattr(FAMILIES[name], way) if name in FAMILIES else f"a {way} PLS {name}" for name, way in entries]
+    asked, words = results.question.record, []
+    for name, way in (entry.split() for entry in direction.split(", ") if not entry.endswith("mixed")):
+        if not (family := FAMILIES.get(name)):
+            words.append(f"a {way} PLS {name}")
+        elif asked["change"] and not asked["interaction"]:  # slower thinning must not read as growth
+            usual = {1: "higher", -1: "lower", 0: way}[family.direction]
+            words.append(f"{'more' if way == usual else 'less'} change towards {getattr(family, usual)}")
+        else:
+            words.append(getattr(family, way))
     return series(words) if words else ""
 
 
@@ -147,8 +154,9 @@ def _significant(results: Results, summary: pd.DataFrame, clusters: pd.DataFrame
         draw_sheet(results.template, panels),
         f"Where {results.question.effect}",
         f"{what} a corrected p of at most {alpha:g}. The colour is r², which shows the effect's strength but not its "
-        "direction. Several features are fitted together on these people, which raises r² by chance alone, so compare "
-        f"feature sets by their significant area. {VIEW_ORDER}",
+        "direction. "
+        + "Several maps are fitted together on these people, which raises r² by chance alone, so compare feature sets "
+        "by their significant area. " * (len(FeatureSet.parse(results.main_set).maps) > 1) + VIEW_ORDER,
     )
     cells = {
         "Features": summary["features"].map(set_title),
@@ -169,8 +177,8 @@ def _cluster_table(results: Results, clusters: pd.DataFrame, is_tfce: bool) -> T
         "Features": clusters["features"].map(set_title),
         "Cluster": numbers(clusters["cluster"], "d"),
         "Peak": clusters["hemi"] + " " + clusters["peak_region"],
-        "Regions covered": clusters["regions"].fillna(""),
-        "Direction": clusters["direction"].map(_changes).replace("", "mixed"),
+        "Regions covered": clusters["regions"].fillna("").map(lambda each: listing(each.split(", "), 4)),
+        "Direction": clusters["direction"].map(lambda each: _changes(results, each) or "mixed"),
         "Corrected p": numbers(clusters["p_corrected"], ".2g"),
         "Area, mm²": numbers(clusters["area_mm2"], ",.0f"),
         "Peak r²": numbers(clusters["peak_r2"]),
@@ -204,8 +212,8 @@ def _cluster_plots(results: Results, clusters: pd.DataFrame) -> Blocks:
         marks = "A point is a person, a diamond is a mean, and a straight line is a least-squares fit."
     caption = (
         f"{marks} Each panel shows the measure with the largest effect there, without any adjustment for covariates. "
-        "The clusters were chosen on these same people, so the plots overstate the effect. The values for all "
-        f"{count(len(clusters), 'cluster')} are in maps/cluster_means.tsv."
+        "The clusters were chosen on these same people, so the plots overstate the effect. Every cluster's values are "
+        "in maps/cluster_means.tsv."
     )
     yield results.figure("cluster_means", picture, title, caption)
 

@@ -317,7 +317,7 @@ def _scored(results: Results, population: dict) -> Blocks:
     people = table.loc[values.notna(), "participant_id"].nunique()
     text = f"The saved model scored {count(values.count(), 'scan')} of {count(people, 'person', 'people')}"
     if groups := population.get("Groups"):
-        like, open_ = (int((table.get("conclusion", values) == each).sum()) for each in ("case", "inconclusive"))
+        like, open_ = (int((table["conclusion"] == each).sum()) for each in ("case", "inconclusive"))
         yield Headline(f"{like:,} of {values.count():,}", f"scans resemble {groups[0]}; {open_:,} are inconclusive")
         text += f". Its probabilities assume that {population['CaseShare']:.0%} of people are {groups[0]}"
     yield Finding(f"{text}. A score is no diagnosis.", first=True)
