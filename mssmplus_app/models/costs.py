@@ -1,5 +1,6 @@
 """Rough time and memory of the group level's jobs, for sharing out workers and for telling users what to expect."""
 
+import math
 from dataclasses import dataclass
 
 from mssmplus_app.models.chain import ModelSpec
@@ -7,7 +8,9 @@ from mssmplus_app.models.recipes import NETWORKS
 from mssmplus_app.work.resources import GB, PROCESS_GB, Cost, Resources
 
 STREAMING_GB = 0.5  # the blocks on their way through
-STEP_S = {"sv-vit": 0.01, "sv-vit-regional": 0.01, "sit": 0.15, "spiralnet": 1.7, "splinecnn": 1.4, "hgnn": 0.3}
+RIVAL_STEP_S = {"sit": 0.15, "spiralnet": 1.7, "splinecnn": 1.4, "hgnn": 0.3}  # of 16 scans on fsaverage
+TRAINING_SHARE, VALIDATION_SHARE, TEST_SHARE = 0.6, 0.15, 0.25  # of the people, with four folds
+N_REGIONS = 68
 
 
 @dataclass(frozen=True)
@@ -40,27 +43,44 @@ def folds_at_once(size: Size, n_folds: int, resources: Resources) -> int:
 
 
 def of_fit(method: ModelSpec, size: Size) -> Cost:
+    """Of one fold's fit, with the explanations of its test people and its part of the saved model."""
     maps = len(method.feature_set.maps)
-    inputs = size.people * (size.vertices if method.by_vertex else size.patches * (1 if method.is_network else maps))
-    seconds = 0.02 + 1e-11 * size.people * inputs + 1e-10 * size.people**3
-    memory = 4.0 * (2 * inputs + size.people * size.patches * maps) + 40 * size.people**2
+    saved = 12 * size.vertices * maps
+    seconds, means = 0.05 + saved * 3e-9, size.people * size.patches * maps * method.reads_scans
+    inputs = size.people * size.vertices if method.by_vertex else means
+    seconds += inputs * 4e-8 + size.people * (means * 2e-11 + method.reads_scans * size.people**2 * 6e-11)
+    memory = 4.0 * (2 * inputs + 2 * means) + 40 * size.people**2
     if method.needs_vertices:
         seconds, memory = seconds + size.values / size.maps * maps * 5e-9, memory + STREAMING_GB * GB
     if method.is_network:
-        epoch_s, step_bytes = _training(method, size)
-        seconds += epoch_s * min(method.recipe.epochs, 2 * method.recipe.patience + 10)
-        memory += step_bytes
-    return Cost(seconds, PROCESS_GB + size.fold_gb + memory / GB, 0.001)
+        seconds, memory = seconds + _network_s(method, size), memory + _step_bytes(method, size)
+    return Cost(seconds, PROCESS_GB + size.fold_gb + memory / GB, 0.001 + saved / GB)
 
 
-def _training(method: ModelSpec, size: Size) -> tuple[float, float]:
-    """The seconds of an epoch and the bytes of a step, scaled from the model's own recipe on fsaverage."""
-    model, recipe = NETWORKS[method.model], method.recipe
-    if model.reads_supervertices:
-        tokens = recipe.tokens_read(size.patches) / model.recipe.tokens_read(2560)
-        scale = max(tokens, 0.3) ** 1.6 * max(recipe.depth - 1, 0.5) + method.by_vertex * size.vertices / 3e5
-    else:
-        scale = size.vertices / 3e5
-    blocks = recipe.depth - 1 if model.is_transformer else 0
+def _network_s(method: ModelSpec, size: Size) -> float:
+    """A backward pass takes about two forward ones, and a test person with their explanation five."""
+    recipe, training = method.recipe, TRAINING_SHARE * size.people
+    stops_early = VALIDATION_SHARE * size.people >= recipe.min_validation
+    epochs = min(recipe.epochs, 2 * recipe.patience) if stops_early else recipe.epochs
+    calls = math.ceil(training / recipe.batch_size) + 0.5
+    passes = 3 * training + VALIDATION_SHARE * size.people
+    epoch_s = 0.0025 * recipe.depth * calls + passes * _forward_s(method, size, recipe.tokens_read(size.patches))
+    return epochs * epoch_s + (5 * TEST_SHARE + VALIDATION_SHARE) * size.people * _forward_s(method, size, size.patches)
+
+
+def _forward_s(method: ModelSpec, size: Size, tokens: int) -> float:
+    """Of one scan, of which a transformer reads so many ``tokens``."""
+    recipe, is_regional = method.recipe, method.model == "sv-vit-regional"
+    if method.model in RIVAL_STEP_S:
+        return RIVAL_STEP_S[method.model] / (3 * 16) * size.vertices / 3e5
+    keys = N_REGIONS if is_regional or recipe.context == "regions" else tokens
+    token_s = 1.2e-6 + 5.5e-11 * keys * recipe.width
+    in_blocks = (tokens / 2 + recipe.depth * N_REGIONS) if is_regional else tokens * max(recipe.depth - 1, 0.3)
+    return in_blocks * token_s + 2e-8 * (size.vertices if method.by_vertex else size.patches)
+
+
+def _step_bytes(method: ModelSpec, size: Size) -> float:
+    recipe = method.recipe
+    blocks = recipe.depth - 1 if NETWORKS[method.model].is_transformer else 0
     per_scan = 4 * recipe.width * size.patches * (12 + 25 * blocks) + 160 * size.vertices * method.by_vertex
-    return STEP_S[method.model] * scale * 0.7 * size.people / 16, max(recipe.batch_size, 16) * per_scan
+    return max(recipe.batch_size * recipe.tokens_read(size.patches) / size.patches, 16) * per_scan

@@ -18,7 +18,7 @@ from mssmplus_app.messages import Exit, InputError, progress
 from mssmplus_app.models import costs
 from mssmplus_app.models.chain import Chain, ModelSpec
 from mssmplus_app.models.devices import describe_device, expects_gpu, on_device, require_device
-from mssmplus_app.models.evaluation import Evaluation, group_means, prediction_table
+from mssmplus_app.models.evaluation import group_means, prediction_table
 from mssmplus_app.models.folds import FitRules, FoldSums, Split, cross_validation, gather_folds
 from mssmplus_app.models.learning import fit_chain
 from mssmplus_app.models.normalizer import Normalizer
@@ -293,9 +293,6 @@ class Experiment:
         link, outcome = self.protocol.kind.link, self.protocol.outcome
         tables = [prediction_table(method, self.tested, link(self.logits(method)), outcome) for method in methods]
         return pd.concat(tables, ignore_index=True)
-
-    def evaluate(self, predictions: pd.DataFrame) -> Evaluation:
-        return Evaluation(predictions, self.tested, self.protocol)
 
     @cached_property
     def _fold_folders(self) -> dict[str, Path]:
