@@ -135,12 +135,12 @@ class Results:
         """One name for everyone where there are no groups."""
         if not (self.question.groups and labels.notna().any()):
             return pd.Series("everyone", labels.index, object)
-        return labels.map(dict(zip((1, 0), self.question.groups, strict=True))).astype(object).fillna("no group")
+        return labels.map(dict(zip((1, 0), self.question.groups, strict=True))).astype(object).fillna("unlabelled")
 
     @property
     def colours(self) -> dict[str, str]:
         """Of the groups."""
-        return dict(zip(self.question.groups, (CASE_COLOUR, CONTROL_COLOUR), strict=False)) | {"no group": FAINT}
+        return dict(zip(self.question.groups, (CASE_COLOUR, CONTROL_COLOUR), strict=False)) | {"unlabelled": FAINT}
 
     @cached_property
     def main_set(self) -> str:

@@ -213,7 +213,7 @@ def test_a_saved_model_is_evaluated_on_unseen_people_only(root, full, template, 
     write_table(run.folder / "classification/predictions.tsv", predictions.assign(label=np.nan))
     write_group_report(run.folder, template)
     assert "Accuracy was not measured" in run.findings
-    assert "no score for 1 scan and a caution for" in run.findings
+    assert "no score for 1 scan" in run.findings
     assert run.table("Each person's result")["Cautions"][0] == OTHER
 
 

@@ -22,6 +22,7 @@ from mssmplus_app.reports.wording import (
     number,
     numbers,
     prose,
+    scan_names,
     series,
     set_title,
     with_spread,
@@ -101,7 +102,7 @@ def distinct(table: pd.DataFrame, *keys: str) -> pd.DataFrame:
 def scores(results: Results) -> Blocks:
     metrics, external = results.table("classification/metrics.tsv"), "model" in results.facts
     main, scoring = results.main_row(metrics), scoring_of(metrics)
-    kind = "on these people" if external else "in cross-validation"
+    kind = f"on {main['n']:,} new people with a known outcome" if external else "in cross-validation"
     what = "correlation of true values with those" if scoring is NUMBER else scoring.title
     yield Headline(number(main[scoring.main], ".2f"), f"{what} of {method_prose(main)}, {kind}")
     if results.facts["covariates"] and pd.notna(main[scoring.balanced]):
@@ -321,10 +322,9 @@ def _scored(results: Results, population: dict) -> Blocks:
         yield Headline(f"{like:,} of {values.count():,}", f"scans resemble {groups[0]}; {open_:,} are inconclusive")
         text += f". Its probabilities assume that {population['CaseShare']:.0%} of people are {groups[0]}"
     yield Finding(f"{text}. A score is no diagnosis.", first=True)
-    unscored, cautioned = int(values.isna().sum()), int((values.notna() & table["warnings"].notna()).sum())
-    doubts = [f"no score for {count(unscored, 'scan')}"] * bool(unscored)
-    if doubts := doubts + [f"a caution for {count(cautioned, 'scan')}"] * bool(cautioned):
-        yield Finding(f"There is {series(doubts)}. The table of results gives the reasons.", doubtful=True, first=True)
+    if unscored := int(values.isna().sum()):
+        text = f"There is no score for {count(unscored, 'scan')}. The table of results gives the reasons."
+        yield Finding(text, doubtful=True, first=True)
     if not results.has("classification/metrics.tsv"):
         text = "Accuracy was not measured: that needs enough people with a known outcome whom the model has not seen."
         yield Finding(text, doubtful=True, first=True)
@@ -357,7 +357,7 @@ def _each_person(results: Results, folder: str) -> Blocks:
         picture = plots.trajectories({"": panel}, results.colours, with_trend=False)
         caption = "A line joins one person's visits, counted from their first. Its colour is their group at that visit."
         yield results.figure(f"{folder}_trajectories", picture, "Each person's trajectory", caption)
-    cells = {"Person": table["participant_id"], "Session": table["session_id"].fillna(NOTHING)}
+    cells = {"Scan": scan_names(table)}
     cells |= {"Group": table["group"]} if scoring is CLASSES else {"True value": numbers(table["label"], ".4g")}
     cells["Cautions"] = table["warnings"].fillna("") if "warnings" in table else ""
     cells |= {"Years": numbers(table["years"], ".1f")} if len(followed) else {}
@@ -366,4 +366,4 @@ def _each_person(results: Results, folder: str) -> Blocks:
         cells["Resembles"] = table["conclusion"].fillna(NOTHING).replace(["case", "control"], groups)
     has_range = f"{scoring.column}_low" in table
     cells[title] = estimates(table, scoring.column) if has_range else numbers(table[scoring.column])
-    yield Table("Each person's result", "The range is in brackets." * has_range, cells, [file], labels=4)
+    yield Table("Each person's result", "The range is in brackets." * has_range, cells, [file], labels=3)
