@@ -215,6 +215,13 @@ def test_doubtful_numbers_stop(tmp_path, texts, message):
         one_column(tmp_path, "score", texts)
 
 
+@pytest.mark.parametrize("rows", ['01,70.5,"6,000"', "01;70,5;6.000", "01,\uff17\uff10\uff0e\uff15,6000"])
+def test_the_tables_other_columns_explain_a_mark(tmp_path, rows):
+    table = write(tmp_path, "p.csv", f"subject,age,volume / {rows}".replace(",", rows[2], 2))
+    described = look(tmp_path, "01", ["volume"], phenotype=table)
+    assert (values(described, "age"), values(described, "volume")) == ([70.5], [6000])
+
+
 @given(st.lists(st.integers(-(10**9), 10**9), min_size=1, max_size=5), st.sampled_from([",.", ".,", " ,", "'."]))
 def test_numbers_in_any_convention(tmp_path_factory, hundredths, marks):
     texts = [f"{number / 100:,.2f}".translate(str.maketrans(",.", marks)) for number in hundredths]
@@ -237,6 +244,7 @@ def test_a_code_for_a_missing_value_stops_with_its_line(tmp_path, code):
         ("age", "61 65 70 72 75 79 88 99"),
         ("score", "80 85 90 91 95 88 99 100"),
         ("z", "-1 -4 -2.5 0.3 1.2 2 -0.4 0.1"),
+        ("change", "-1 -3 -5 0 2 1 4 0 1"),
         ("side", "-1 0 1 1 0 -1 0 1 0"),
         ("sign", "-1 1 1 1 1 1 -1 -1"),
     ],
@@ -278,6 +286,9 @@ def test_several_tables_and_named_identifiers(tmp_path):
     column = {"participant_id": "patient", "session_id": "event"}
     described = look(tmp_path, "01_ses-M000 01_ses-M024", ["mmse"], phenotype=[first, second], column=column)
     assert [values(described, "diagnosis"), values(described, "mmse")] == [["MCI", "AD"], [27, 27]]
+    assert described.notes[-1].startswith("a.csv, b.csv each have diagnosis")
+    described = look(tmp_path, "01_ses-M000 01_ses-M024", phenotype=[second, first], column=column)
+    assert values(described, "diagnosis") == ["MCI", "MCI"]
     with pytest.raises(InputError, match="--column participant_id=COLUMN"):
         look(tmp_path, "01", phenotype=first)
 
@@ -381,6 +392,14 @@ def test_facts_come_from_sidecars_and_a_users_column_wins(tmp_path):
     )
     described = look(tmp_path, "1 2", records=records)
     assert [values(described, name) for name in ("field_strength", "hippocampus")] == [[1.5, 1.5], [None, 3.1]]
+
+
+def test_a_fault_in_a_column_that_nobody_asks_about_harms_nothing(tmp_path):
+    write(
+        tmp_path, "participants.tsv", "participant_id|etiv_mm3|MMSE / 1|1500|30 / 2|1400|28 / 3|1450|12 / 4|lost|oops"
+    )
+    (note,) = look(tmp_path, "1 2 3 4").notes
+    assert note.startswith("Some values of etiv_mm3 are left empty. participants.tsv, line 5")
 
 
 def test_another_machine_of_the_same_model_is_another_scanner(tmp_path):

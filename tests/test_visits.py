@@ -76,6 +76,13 @@ def test_a_label_fills_the_gap_between_dates(tmp_path):
     assert [years for _, years, *_ in timeline(tmp_path, ["M024", "M012", "M000"])] == [0, 1, 2]
 
 
+def test_a_column_of_days_is_a_clock_only_if_it_starts_at_zero(tmp_path):
+    sessions_table(tmp_path, "days", {"1": 0, "2": 457})
+    assert [years for _, years, *_ in timeline(tmp_path, ["1", "2"])] == [0, 1.25]
+    sessions_table(tmp_path, "days", {"1": 40, "2": 12})
+    assert [row[:2] for row in timeline(tmp_path, ["1", "2"])] == [("1", 0), ("2", None)]
+
+
 def test_an_unknown_order_stops_only_if_it_matters(tmp_path):
     write(tmp_path, "participants.tsv", BASELINE)
     with pytest.raises(InputError, match=r"Nothing tells the order of sub-x's visits \(.*ses-init"):

@@ -20,7 +20,7 @@ from mssmplus_app.io.freesurfer import Reconstructions, holds_reconstructions, n
 from mssmplus_app.io.origin import image_digests
 from mssmplus_app.io.scans import Scan, natural
 from mssmplus_app.io.selection import read_exclusions, requested_sessions, requested_subjects
-from mssmplus_app.io.volumes import read_volumes
+from mssmplus_app.io.volumes import VOLUMES, read_volumes
 from mssmplus_app.messages import InputError, listing
 from mssmplus_app.options import Sources
 
@@ -140,9 +140,9 @@ class Census:
         """From the image's sidecar, and from the features', which a scan of another dataset brings along."""
         if not self.study.tables.visits[scan].is_scanned:
             return {}
-        record = files.record if (files := self.files.get(scan.name)) else {}
-        if files and "Volumes" not in record:
-            record = record | self._from_reconstruction(scan)
+        if (files := self.files.get(scan.name)) and "Volumes" not in files.record:
+            files.recovered.update(self._from_reconstruction(scan, files.freesurfer_version))
+        record = files.record if files else {}
         try:
             image = t1w_metadata(self.sources.bids_dir, scan)
             record = record | {key: image[key] for key in SCANNER_KEYS if _text(image.get(key))}
@@ -157,18 +157,19 @@ class Census:
             "serial": _text(record.get("DeviceSerialNumber")),
             "software": software and re.sub(r"( \d+)\..*", r"\1", software),
             "voxel_mm": record.get("VoxelSize"),
-            "surface_holes": record.get("Quality", {}).get("Figures", {}).get("SurfaceHoles"),
-            **record.get("Volumes", {}),
-            **{name: record.get("Means", {}).get(family) for name, family in MEANS.items()},
+            "surface_holes": record.get("Quality", {})
+            .get("Figures", {})
+            .get("SurfaceHoles", record.get("SurfaceHoles")),
+            **{name: (record.get("Volumes") or {}).get(name) for name in VOLUMES},
+            **{name: (record.get("Means") or {}).get(family) for name, family in MEANS.items()},
         }
 
-    def _from_reconstruction(self, scan: Scan) -> dict[str, Any]:
+    def _from_reconstruction(self, scan: Scan, version: str | None) -> dict[str, Any]:
         """What the sidecars of version 0.2.0, and files made elsewhere, do not record."""
         with suppress(InputError, KeyError):  # a folder that cannot be told from another gives no facts
             if found := self._reconstructions.find(scan):
-                return {"Volumes": read_volumes(found.folder)} | (
-                    {"Software": found.software} if found.software else {}
-                )
+                made_by = {"Software": found.software, "FreeSurferVersion": version or found.version}
+                return made_by | {"Volumes": read_volumes(found.folder), "SurfaceHoles": found.surface_holes}
         return {}
 
     @cached_property

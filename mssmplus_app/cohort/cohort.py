@@ -28,8 +28,6 @@ from mssmplus_app.work.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-NOT_COLUMNS = (*RESERVED, *IDENTIFYING[0], *IDENTIFYING[1][:2])
-
 
 def load_cohort(
     bids_dir: str | PathLike,
@@ -293,8 +291,11 @@ class Cohort:
 
     @cached_property
     def _as_read(self) -> pd.DataFrame:
-        names = [*self._census.study.tables.column_names, *self.sources.column]
-        names = [name for name in names if self.spelt(name) == name and name.lower() not in NOT_COLUMNS]
+        names = [
+            *self._census.study.tables.column_names,
+            *sorted(self.sources.column.keys() - {*IDENTIFYING[0], *IDENTIFYING[1]}),
+        ]
+        names = [name for name in names if self.spelt(name) == name and name not in RESERVED]
         names = [name for name in names if not (name.endswith("_source") and name[:-7] in (*names, *STANDARD, *FACTS))]
         described = self._census.describe(self.feature_set, names, {}, forgiving=True)
         for note in described.notes:

@@ -1,10 +1,12 @@
 """Each scan's diagnosis, age, sex, facts and further columns, with the source of every value."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +29,13 @@ FACTS = (*SCANNER, "voxel_mm", "surface_holes", *VOLUMES, "hippocampus", *MEANS,
 RESERVED = ("participant_id", "session_id", "role", "reason", "scan", "label")
 CATEGORIES = {column_key(name) for name in (*USUAL_COLUMNS["site"], "scanner", "software")}
 ADNI_VOLUMES = {"hippocampus_mm3": "Hippocampus", "etiv_mm3": "ICV"}
+FOLDERS = re.compile(r"^/.*?/(?=[^/]*\.\w+[, ])")  # notes are shared, so they name a file without its folders
 PARSERS: dict[str, Callable[[Cell], Any]] = {
     "age": values.parse_age,
     "sex": values.parse_sex,
     "vendor": values.parse_vendor,
     "field_strength": values.parse_field_strength,
+    "acq_time": values.parse_date,
 }
 
 
@@ -93,15 +97,14 @@ class Study:
         read = {name: self._column(name, name in categories, diagnoses) for name in names if name not in own}
         read |= {name: _own_column(own[name], name in categories) for name in names if name in own}
         asked = [name for name in names if name in (*STANDARD, "site", "field_strength", *extra)]
-        faults = {name: fault for name in asked for row, fault in read[name].faults.items() if used[row]}
+        for name in names:
+            if fault := next((fault for row, fault in read[name].faults.items() if used[row]), None):
+                if name in asked and not forgiving:
+                    raise fault
+                notes.append(f"Some values of {name} are left empty. {FOLDERS.sub('', str(fault))}")
         if not forgiving:
-            for name in faults:
-                raise next(fault for row, fault in read[name].faults.items() if used[row])
             self._require_order(used, diagnoses)
-            notes += self.tables.check_matches(
-                [scan for scan, is_used in zip(self.scans, used, strict=True) if is_used]
-            )
-        notes += [f"Some values of {name} are left empty. {fault}" for name, fault in faults.items()]
+            notes += self.tables.check_matches(list(compress(self.scans, used))) + self.tables.overlaps(asked)
         table = self._table(names, read, own)
         absent = [name for name in names if table[name].isna().all() and not self.tables.has_column(name)]
         notes += [f"No table has a column {name}." for name in absent if name not in (*STANDARD, *FACTS)]
@@ -213,7 +216,7 @@ class Study:
     @cached_property
     def _participants_rows(self) -> set:
         places = (place for person in self.tables.people.values() for place in person.personal)
-        return {row for place in places if place.source.rank == PARTICIPANTS for row in place.rows}
+        return {row for place in places if place.source.kind == PARTICIPANTS for row in place.rows}
 
     @cached_property
     def _measured(self) -> pd.DataFrame:
@@ -247,7 +250,11 @@ class Study:
         if name == "vendor":
             column = column.where(column.notna(), values.UNKNOWN_VENDOR)
         is_text = reading.values.dtype == object
-        return Reading(_in_one_spelling(column) if is_text else column.astype(float), sources, reading.faults)
+        return Reading(
+            _in_one_spelling(column) if is_text else pd.to_numeric(column, errors="coerce").astype(float),
+            sources,
+            reading.faults,
+        )
 
 
 def _identifiers(scans: Sequence[Scan]) -> pd.DataFrame:

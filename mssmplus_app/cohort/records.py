@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mssmplus_app.cohort import values
-from mssmplus_app.cohort.values import Cell, Column
+from mssmplus_app.cohort.values import ELAPSED, Cell, Column
 from mssmplus_app.cohort.visits import Visit, arrange, match_visits
 from mssmplus_app.io.bids import list_scans, read_object, t1w_stem
 from mssmplus_app.io.scans import Scan, Subjects, legal, parse_id
@@ -30,27 +30,21 @@ USUAL_COLUMNS = {
     "acq_time": ("acq_time", "acq_date", "scan_date", "EXAMDATE", "examination_date", "visit_date", "VISDATE", "date"),
 }
 BASELINE_COLUMNS = {"diagnosis": ("diagnosis_bl", "diagnosis_sc", "dx_bl"), "age": ("age_bl",)}
-ELAPSED = {  # columns of time since the baseline, with their units in a year
-    **dict.fromkeys(("years", "yearsbl", "yearssincebaseline", "yearsfrombaseline"), 1.0),
-    **dict.fromkeys(("months", "monthbl", "monthssincebaseline", "monthsfrombaseline"), 12.0),
-    **dict.fromkeys(("days", "dayssincebaseline", "daysfrombaseline", "daystovisit", "mrdelay"), 365.25),
-}
-CLOCKS: dict[str, Callable[[Cell], float]] = {
+CLOCKS: dict[str, Callable[[Cell], float | None]] = {
     "acq_time": values.parse_date,
     "age": values.parse_age,
-    "time since baseline": lambda cell: values.parse_number(cell) / ELAPSED[cell.column.key],
+    "time since baseline": values.parse_elapsed,
 }
-# The order of precedence. A table's rows of visits come before its rows of whole people.
-GIVEN, GIVEN_PERSON, SCANS, SESSIONS, ALL_SESSIONS, PARTICIPANTS, ELSEWHERE, PARTICIPANT, ELSEWHERE_PERSON = range(9)
-FOR_PEOPLE = {GIVEN: GIVEN_PERSON, PARTICIPANTS: PARTICIPANT, ELSEWHERE: ELSEWHERE_PERSON, ALL_SESSIONS: PARTICIPANT}
+# The kinds of table in their order of precedence. A dataset's rows of whole people come after all rows of visits.
+GIVEN, SCANS, SESSIONS, ALL_SESSIONS, PARTICIPANTS, ELSEWHERE = range(6)
 RANK = attrgetter("rank")
 
 
 class Source:
     """One table, or all the people's tables of one kind. ``inherited`` is the JSON sidecar that those share."""
 
-    def __init__(self, rank: int, tables: Sequence[Table], inherited: Path | None = None) -> None:
-        self.rank, self.tables, self._inherited = rank, tables, inherited
+    def __init__(self, kind: int, tables: Sequence[Table], inherited: Path | None = None, position: int = 0) -> None:
+        self.kind, self.rank, self.tables, self._inherited = kind, (kind, position), tables, inherited
         self.rows = [row for table in tables for row in table.rows]
         self.keys = {key for table in tables for key in table.columns}
         self.is_adnimerge = bool(self.keys & {"dxbl", "yearsbl", "examdatebl"}) and values.is_adnis(self.keys)
@@ -88,8 +82,8 @@ class Place(NamedTuple):
     is_personal: bool = False
 
     @property
-    def rank(self) -> int:
-        return FOR_PEOPLE[self.source.rank] if self.is_personal else self.source.rank
+    def rank(self) -> tuple:
+        return self.is_personal and self.source.kind != GIVEN, self.source.rank, self.is_personal
 
 
 @dataclass(eq=False)
@@ -123,7 +117,7 @@ class StudyTables:
         own, general = self._join_own_tables(), self._read_general_tables()
         self.all = [*general, *own]
         self._subjects = Subjects(self._known_labels(general))
-        for source in sorted(general, key=lambda source: source.rank == GIVEN):
+        for source in sorted(general, key=lambda source: source.kind == GIVEN):
             self._join(source)
         for person in self.people.values():
             self._settle(person)
@@ -152,22 +146,31 @@ class StudyTables:
     def has_adnimerge(self) -> bool:
         return any(source.is_adnimerge for source in self.all)
 
+    def overlaps(self, names: Iterable[str]) -> list[str]:
+        """Notes on the values that several --phenotype tables give."""
+        given = [source for source in self.all if source.kind == GIVEN]
+        files = {name: [each.tables[0].path.name for each in given if any(self._columns(name, each))] for name in names}
+        return [
+            f"{listing(own)} each have {name}. Where more than one gives a value, the first one's is used."
+            for name, own in files.items()
+            if own[1:]
+        ]
+
     def has_column(self, name: str) -> bool:
         return any(any(self._columns(name, source)) for source in self.all)
 
     @property
     def column_names(self) -> list[str]:
-        """Of all tables, in their own spelling, without those that name the person or the visit."""
-        identifying = {column_key(name) for name in (*PERSON, *SESSION, *FILENAME, *self._person_columns)}
+        """Of all tables, in their own spelling."""
         names = {key: name for source in self.all[::-1] for each in source.tables for key, name in each.columns.items()}
-        return [name for key, name in names.items() if key not in identifying]
+        return [name for key, name in names.items() if key not in ("participantid", "sessionid", "filename")]
 
     @property
     def columns_found(self) -> str:
         """What the tables have, for messages."""
         found = []
         for source in (each for each in self.all if each.tables):
-            kind = source.tables[0].path.name.rpartition("_")[2] if source.rank in (SCANS, SESSIONS) else ""
+            kind = source.tables[0].path.name.rpartition("_")[2] if source.kind in (SCANS, SESSIONS) else ""
             names = {name: None for table in source.tables for name in table.columns.values()}
             found.append(f"{kind or source.tables[0].path.name} has: {listing(names, 40)}.")
         return " ".join(found) or f"{self.sources.bids_dir} has no participants.tsv."
@@ -176,11 +179,11 @@ class StudyTables:
         """Stop at a label that seems misspelt, and return notes on the scans that a table passes over."""
         gaps, assumed = defaultdict(list), []
         for source, lines in self.lines.items():
-            if source.rank != ELSEWHERE:
+            if source.kind != ELSEWHERE:
                 require_same_spelling(
                     source.tables[0].path, lines, {scan.subject for scan in used}, self._subjects.known
                 )
-        given = [source for source in self.all if source.rank == GIVEN]
+        given = [source for source in self.all if source.kind == GIVEN]
         for scan in used:
             person = self.people[scan.subject]
             own = {place.source for place in person.places[self.visits[scan]]}
@@ -188,8 +191,8 @@ class StudyTables:
                 assumed.append(scan.name)
             expected = dict.fromkeys(place.source for places in person.places.values() for place in places)
             for source in expected | dict.fromkeys(given * own.isdisjoint(given)):
-                if source not in own and source.rank not in (SCANS, ELSEWHERE):
-                    name = "The person's sessions.tsv" if source.rank == SESSIONS else source.tables[0].path.name
+                if source not in own and source.kind not in (SCANS, ELSEWHERE):
+                    name = "The person's sessions.tsv" if source.kind == SESSIONS else source.tables[0].path.name
                     gaps[name].append(scan.name)
         notes = [f"{table} has no row for {listing(names, 4)}." for table, names in gaps.items()]
         note = f"These scans have no session, so each is taken as its person's baseline visit: {listing(assumed, 4)}."
@@ -198,7 +201,7 @@ class StudyTables:
     def require_given_tables_match(self) -> None:
         """Stop at a --phenotype table that describes no scan, unless it lists later visits of the scanned people."""
         scans = [scan for scan, visit in self.visits.items() if visit.is_scanned]
-        for source in (each for each in self.all if each.rank == GIVEN):
+        for source in (each for each in self.all if each.kind == GIVEN):
             path, lines = source.tables[0].path, self.lines[source]
             require_same_spelling(path, lines, self._scanned, self._subjects.known)
             if self._scanned.isdisjoint(lines) and (self._is_whole or not self._names_others(source)):
@@ -259,11 +262,13 @@ class StudyTables:
         paths += [(ALL_SESSIONS, root / "sessions.tsv"), (PARTICIPANTS, root / "participants.tsv")]
         paths += [(ELSEWHERE, path) for path in sorted(root.glob("phenotype/[!.]*.tsv"))]
         found = []
-        for rank, path in paths:
+        for position, (kind, path) in enumerate(paths):
             try:
-                found += [Source(rank, [read_table(path, identifiers)])] if os.path.lexists(path) else []
+                found += (
+                    [Source(kind, [read_table(path, identifiers)], None, position)] if os.path.lexists(path) else []
+                )
             except InputError:
-                if rank != ELSEWHERE:
+                if kind != ELSEWHERE:
                     raise
                 self.notes.append(f"phenotype/{path.name} is ignored. Give it with --phenotype to see its fault.")
         for column in (*self._person_columns, *self._visit_columns):
@@ -274,18 +279,18 @@ class StudyTables:
 
     def _known_labels(self, general: Iterable[Source]) -> set[str]:
         """Of folders, and those that are written with their prefix, which other spellings are matched to."""
-        written = {row.identifier for source in general if source.rank == PARTICIPANTS for row in source.rows}
+        written = {row.identifier for source in general if source.kind == PARTICIPANTS for row in source.rows}
         labels = {parse_id(each).subject for each in written if each.startswith("sub-")}
         unmatched = Subjects(self.people)
         return {*self.people, *(label for label in labels if unmatched.find(label) == label)}
 
     def _join(self, source: Source) -> None:
         table, date_keys = source.tables[0], self._columns("acq_time", source)[0]
-        visit_key = table.find((*self._visit_columns, *(SESSION if source.rank == PARTICIPANTS else VISIT)))
+        visit_key = table.find((*self._visit_columns, *(SESSION if source.kind == PARTICIPANTS else VISIT)))
         people = self._rows_by_person(source, visit_key)
         self.lines[source] = {subject: next(iter(rows.values()))[0].line for subject, rows in people.items()}
         for subject, by_label in people.items():
-            if subject not in self.people and self._is_whole and source.rank != ELSEWHERE:
+            if subject not in self.people and self._is_whole and source.kind != ELSEWHERE:
                 self._add_visit(Scan(subject), False)
             if not (person := self.people.get(subject)):
                 continue
@@ -309,7 +314,7 @@ class StudyTables:
             if (first := first_rows.setdefault(subject, row)).identifier != row.identifier and subject in self.people:
                 _require_same_person(first, row, subject)
             people[subject][session or ""].append(row)
-        if ignored and source.rank != ELSEWHERE:
+        if ignored and source.kind != ELSEWHERE:
             lines = listing(sorted(ignored))
             self.notes.append(f"{table.path.name}: lines without a valid participant_id are ignored: {lines}.")
         return people
@@ -320,7 +325,9 @@ class StudyTables:
         places = {label: Place(source, rows) for label, rows in by_label.items()}
 
         def date_of(subject: Visit | str) -> float | None:
-            own = [places[subject]] if isinstance(subject, str) else [*person.places[subject], *person.personal]
+            own = [places[subject]] if isinstance(subject, str) else person.places[subject]
+            if isinstance(subject, Visit) and not subject.session:
+                own = own + person.personal
             return next(filter(None, (self._time(place, "acq_time") for place in own)), None)
 
         has_diagnosis = any(any(self._columns("diagnosis", place.source)) for place in person.personal)
@@ -408,7 +415,7 @@ class StudyTables:
             return False
         # Where the visits have a column of their own for what changes, the dataset's value is the baseline's.
         others = (other for places in person.places.values() for other in places if not other.is_personal)
-        return place.rank == GIVEN_PERSON or not any(self._columns(name, other.source)[0] for other in others)
+        return place.source.kind == GIVEN or not any(self._columns(name, other.source)[0] for other in others)
 
     def _of_any_visit(self, person: Person, name: str, *, at_baseline: bool) -> list[Cell]:
         """A value that the rows of other visits give too."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,8 +35,14 @@ CODES = frozenset(
     + [sign * int(digit * length) for sign in (1, -1) for digit in "789" for length in range(2, 8)]
     + [10**length - less for length in range(2, 6) for less in range(2, 6)]
 )
+ELAPSED = {  # columns of time since the baseline, with their units in a year
+    **dict.fromkeys(("years", "yearsbl", "yearssincebaseline", "yearsfrombaseline"), 1.0),
+    **dict.fromkeys(("months", "monthbl", "monthssincebaseline", "monthsfrombaseline"), 12.0),
+    **dict.fromkeys(("days", "dayssincebaseline", "daysfrombaseline", "daystovisit", "mrdelay"), 365.25),
+}
 # ADNI writes a visit's diagnosis as CN, MCI or Dementia, and the baseline's in finer groups.
-ADNI_GROUPS = {"smc": "CN", "nl": "CN", "emci": "MCI", "lmci": "MCI", "dementia": "AD"}
+ADNI_GROUPS = {"smc": "CN", "emci": "MCI", "lmci": "MCI"}
+ADNI_NAMES = {"nl": "CN", "emci": "MCI", "lmci": "MCI", "ad": "Dementia"}  # that a question may use as well
 
 
 class Cell(NamedTuple):
@@ -104,11 +110,14 @@ class Column:
 
     @cached_property
     def decimal_mark(self) -> str:
-        """The mark that the numbers prove to be decimal; empty where 1,234 could be read both ways."""
-        if mark := next(filter(None, (_evident_mark(cell.text) for cell in self if NUMBER.fullmatch(cell.text))), ""):
+        """The mark that the column's numbers, or else the table's, prove to be decimal. Empty if none does."""
+        if mark := next(filter(None, (_evident_mark(cell.text) for cell in self)), ""):
             return mark
         # Semicolons separate cells where commas are decimal, and there a point may group thousands.
-        return "" if any(cell.row.table.header.delimiter == ";" or "," in cell.text for cell in self) else "."
+        if not any(cell.row.table.header.delimiter == ";" or "," in cell.text for cell in self):
+            return "."
+        marks = {_evident_mark(text.strip()) for row in self.rows[:200] for text in row.texts} - {""}
+        return marks.pop() if len(marks) == 1 else ""
 
     @cached_property
     def day_comes_first(self) -> bool | None:
@@ -120,19 +129,26 @@ class Column:
         return signs.pop() if len(signs) == 1 else None
 
     @cached_property
-    def missing_codes(self) -> set[float]:
-        """The usual codes for a missing value that stand far from the other numbers."""
+    def numbers(self) -> list[float]:
+        """Those that can be read."""
         numbers, rows = list[float](), defaultdict(list)
         for row in self.rows:
             with suppress(InputError):
                 rows[row.text(self.key)].append(row)
         for alike in rows.values():
             with suppress(InputError):
-                numbers += [_number(cell)] * len(alike) if (cell := self.cell(alike[0])) else []
-        distinct = set(numbers)
-        # A negative code that continues a scale, as in -2, -1, 0, 1, is a value; a lone and rare -1 is not.
-        is_scale = {-2, -1} <= distinct or (distinct <= {-1, 0, 1} and numbers.count(-1) >= len(numbers) / 10)
-        others = [number for number in numbers if number not in CODES or (is_scale and -3 <= number < 0)]
+                numbers += [read_number(cell)] * len(alike) if (cell := self.cell(alike[0])) else []
+        return numbers
+
+    @cached_property
+    def missing_codes(self) -> set[float]:
+        """The usual codes for a missing value that stand far from the other numbers."""
+        numbers, distinct = self.numbers, set(self.numbers)
+        # Small negative numbers are values where they continue a scale, as in -2, -1, 0, 1.
+        below = distinct.intersection(range(-9, 0))
+        is_scale = {-2, -1} <= below or (len(below) > 2 and not distinct.isdisjoint((0, 1, 2)))
+        is_scale |= distinct <= {-1, 0, 1} and numbers.count(-1) >= len(numbers) / 10
+        others = [number for number in numbers if number not in CODES or (is_scale and number in below)]
         if len(others) < 5:
             return set()
         low, high, spread = min(others), max(others), float(np.std(others))
@@ -160,7 +176,7 @@ def parse_age(cell: Cell) -> float:
 
 
 def parse_sex(cell: Cell) -> str:
-    return SEXES.get(cell.meaning.lower()) or SEXES.get(cell.text.lower(), cell.code)
+    return SEXES.get(cell.meaning.lower()) or SEXES.get(cell.text.lower().removesuffix("."), cell.code)
 
 
 def parse_vendor(cell: Cell) -> str:
@@ -197,13 +213,12 @@ def alternatives(option: str) -> list[str]:
 def parse_diagnosis(cell: Cell, asked: Mapping[str, str]) -> str:
     """Spelt as in ``asked``, whose keys are in lower case, if the code or its meaning is one of them."""
     text = cell.meaning if cell.code.isdigit() else cell.code
-    names = [cell.code, cell.meaning]
+    names = [cell.code, cell.meaning, text.removesuffix(".")]
     if is_adnis(cell.row.table.columns):
-        now = text.rpartition(" to ")[2]  # older files write a change as "MCI to Dementia"
-        text, enrolled = ADNI_GROUPS.get(now.lower(), now), cell.row.text("dxbl")
+        text, enrolled = text.rpartition(" to ")[2], cell.row.text("dxbl")  # older files write "MCI to Dementia"
+        text = "AD" if text.lower() == "dementia" else text
         finer = [enrolled] if ADNI_GROUPS.get(enrolled.lower()) == text else []
-        names = [*finer, *names, now, text, *["Dementia"] * (text == "AD")]
-        text = text if "dxbl" in cell.row.table.columns or now.lower() == "dementia" else now
+        names = [*finer, *names, text, ADNI_NAMES.get(text.lower(), text)]
     return next((asked[name.casefold()] for name in names if name.casefold() in asked), text)
 
 
@@ -214,8 +229,8 @@ def is_adnis(keys: Container[str]) -> bool:
 
 def parse_date(cell: Cell) -> float:
     """In years, such as 2011.16."""
-    if cell.code.isdigit() and len(cell.code) == 5:  # a spreadsheet's count of days, shown as a number
-        return 1899.995 + int(cell.code) / 365.25
+    if re.fullmatch(r"\d{5}([.,]\d+)?", cell.text):  # a spreadsheet's count of days, shown as a number
+        return _years(datetime(1899, 12, 30) + timedelta(float(cell.text.replace(",", "."))))
     if (years := iso_years(cell.text)) is not None:
         return years
     if DATE.fullmatch(cell.text):
@@ -241,13 +256,19 @@ def _years(moment: datetime) -> float:
     return 2000 + (moment.replace(tzinfo=None) - datetime(2000, 1, 1)).total_seconds() / 86400 / 365.25
 
 
+def parse_elapsed(cell: Cell) -> float | None:
+    """Years since the baseline. A column named just ``years`` or ``days`` may count other things, unless it has a 0."""
+    is_vague = cell.column.key in ("years", "months", "days") and 0 not in cell.column.numbers
+    return None if is_vague else read_number(cell) / ELAPSED[cell.column.key]
+
+
 def parse_number(cell: Cell) -> float:
     """A value beyond an assay's range, such as ``>1700``, is that limit."""
-    _refuse_missing_code(cell, number := _number(cell))
+    _refuse_missing_code(cell, number := read_number(cell))
     return number
 
 
-def _number(cell: Cell) -> float:
+def read_number(cell: Cell) -> float:
     text = BOUND.sub("", cell.text.replace("\u2212", "-"))
     if TWO_READINGS.fullmatch(text):
         if not (mark := cell.column.decimal_mark):
@@ -263,7 +284,7 @@ def _number(cell: Cell) -> float:
 
 
 def _evident_mark(text: str) -> str:
-    marks = re.findall(r"[.,]", text)
+    marks = re.findall(r"[.,]", text) if NUMBER.fullmatch(text) and not DATE.fullmatch(text) else []
     if len(marks) > 1:
         return marks[-1] if marks[0] != marks[-1] else {".": ",", ",": "."}[marks[0]]
     return marks[0] if marks and not TWO_READINGS.fullmatch(text) else ""

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class ScanFiles:
     scan: Scan
     paths: dict[str, list[Path]]
     sidecars: dict[str, dict[str, Any]]
+    recovered: dict[str, Any] = field(default_factory=dict)  # from the reconstruction, where the sidecars say less
 
     @classmethod
     def of(cls, scan: Scan, output_dir: Path, space: str, names: Sequence[str] = ()) -> "ScanFiles":
@@ -43,7 +44,7 @@ class ScanFiles:
     @property
     def record(self) -> dict[str, Any]:
         """What the sidecars of all families share."""
-        return next(iter(self.sidecars.values()), {})
+        return next(iter(self.sidecars.values()), {}) | self.recovered
 
     @property
     def quality(self) -> str:

@@ -24,7 +24,8 @@ MISSING = frozenset(
     {"", "n/a", "na", "n.a.", "nan", "<na>", "null", "#n/a", "\\n", "-", "--", "\u2013", "\u2014", ".", "?"}
 )
 KEPT_AS_TEXT = re.compile(r"""^=?"(.*)"$|^'(.*)'$|^'(?=\d)""")  # how spreadsheets guard a cell
-INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"))
+# Invisible signs go, and the full-width letters and digits of East Asian keyboards become plain ones.
+PLAIN = dict.fromkeys(map(ord, "\ufeff\u200b")) | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 DELIMITERS = "\t,;|"
 MAX_BYTES, MAX_LINES, MAX_COLUMNS, MAX_TITLE_LINES = 64 * 2**20, 200_000, 20_000, 30
 
@@ -98,7 +99,7 @@ def column_key(name: str) -> str:
 
 @lru_cache(maxsize=2**15)
 def _tidy(text: str) -> str:
-    text = " ".join((text if text.isascii() else text.translate(INVISIBLE)).split())
+    text = " ".join((text if text.isascii() else text.translate(PLAIN)).split())
     if text.startswith(("=", '"', "'")):
         text = unescape_formula(KEPT_AS_TEXT.sub(r"\1\2", text))
     return "" if text.lower() in MISSING else text
@@ -213,7 +214,9 @@ def _records(path: Path, lines: Sequence[str], header: Header) -> Iterator[tuple
     try:
         for texts in reader:
             last = header.line + reader.line_num
-            if last > line and any(text.count(header.delimiter) >= width - 1 for text in texts if "\n" in text):
+            if last > line and any(
+                text.partition("\n")[2].count(header.delimiter) >= max(width - 1, 1) for text in texts
+            ):
                 raise csv.Error("a quotation mark opens here and swallows the rows below")
             if texts and not (texts[0].startswith("#") and (identifier_leads or len(texts) < width)):
                 if any(text.strip() for text in texts[width:]):
