@@ -67,6 +67,7 @@ class Plan:
     steps: list[Step] = field(default_factory=list)  # those that are left to do
     failure: InputError | None = None
     is_claimed: bool = False  # the results under this label are known to be this person's
+    is_foreign: bool = False  # somebody else made the reconstruction
 
     @property
     def is_measured(self) -> bool:
@@ -109,6 +110,10 @@ class ParticipantRun:
                 plan.failure = InputError(f"{error}. Check the free space and the permissions.", Exit.CANNOT_WRITE)
             self._place_longitudinal(plan)
         _log_failures(self.plans)
+        if foreign := [plan.name for plan in self.sound if plan.is_foreign and self.settings.coregister]:
+            log.warning(
+                "--coregister passes over %s: MSSM+ writes only into its own reconstructions.", listing(foreign)
+            )
         for plan in progress(self.sound, "Checking earlier results"):
             plan.steps = steps_left([*plan.steps, *self._later_steps(plan)])
             # Scans that are ready within seconds are scored together afterwards, which loads the model once.
@@ -128,14 +133,14 @@ class ParticipantRun:
         is_ours = found == recon_all.reconstruction and recon_all.record_path.exists()
         evidence = None if is_ours else found  # ours is found by the label alone, so it says nothing about the person
         self.origin.check(self.settings.output_dir, scan, evidence)
-        plan.is_claimed = True
+        plan.is_claimed, plan.is_foreign = True, bool(evidence)
         if found and not (is_ours and recon_all.finished() < FINISHED):
             plan.reconstruction = found
             self._require_whole(found)
         else:
             plan.recon_all = self._checked(recon_all, begun=is_ours)
             plan.steps = plan.recon_all.steps()
-        for task in Coregistration.wanted(recon_all, self.settings) if is_ours or not found else ():
+        for task in Coregistration.wanted(recon_all, self.settings) if not plan.is_foreign else ():
             if plan.recon_all or not task.is_done():
                 task.require_means()
                 plan.steps.append(task.step)
@@ -283,7 +288,7 @@ class ParticipantRun:
             log.error("Not done, for the causes above: %s.", listing((plan.name for plan in failed), 20))
         own = (plan for plan in failed if plan.is_claimed)
         if kept := [plan.name for plan in own if any(plan.scan.anat_dir(plan.root).glob("*.gii"))]:
-            log.warning("Earlier results remain for %s, since none of their inputs has changed.", listing(kept, 20))
+            log.warning("Earlier results remain for %s, since no input is known to have changed.", listing(kept, 20))
 
 
 def _log_failures(plans: Iterable[Plan]) -> None:

@@ -40,21 +40,21 @@ class ClusterWorkspace(Workspace):
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="dispatch-", dir=self.folder, ignore_cleanup_errors=True) as scratch:
             plugin = Plugin(self.plugin_file, scratch)
-            waiting = {
-                f"chain{number}": {Path(scratch, f"chain{number}_{n}.pickle"): step for n, step in enumerate(chain)}
+            graph = [
+                {Path(scratch, f"job{number}_{n}_{_title(step)}.pickle"): step for n, step in enumerate(chain)}
                 for number, chain in enumerate(chains)
-            }
+            ]
+            waiting = {list(chain)[-1].stem: chain for chain in graph}  # by the name of the last node
 
             def end(name: str) -> None:
                 outcomes = [(step, _read_note(ticket)) for ticket, step in waiting.pop(name).items()]
                 ended(*next((each for each in outcomes if each[1]), outcomes[-1]))
 
             def on_status(node: Any, state: str) -> None:
-                name = node.name.partition("_")[0]
-                if state == "end" and name in waiting and node.name == list(waiting[name])[-1].stem:
-                    end(name)
+                if state == "end" and node.name in waiting:
+                    end(node.name)
 
-            plugin.run(self._graph(list(waiting.values()), scratch, plugin.step_args), on_status)
+            plugin.run(self._graph(graph, scratch, plugin.step_args), on_status)
             for name in list(waiting):
                 end(name)
 
@@ -81,6 +81,11 @@ class ClusterWorkspace(Workspace):
             node.n_procs = cpus
             node.plugin_args = dict.fromkeys(SCHEDULER_KEYS, step_args.format(cpus=cpus, **needs))
         return node
+
+
+def _title(step: Step) -> str:
+    """For the scheduler's list of jobs."""
+    return re.sub(r"[^A-Za-z0-9]+", "_", f"{step.kind} {step.task.name}")[:60]
 
 
 def _node_function(ticket, workspace, threads, after):  # type: ignore[no-untyped-def]

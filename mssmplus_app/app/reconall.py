@@ -58,13 +58,13 @@ class Call(NamedTuple):
 
 def calls_of(version: str | None) -> tuple[Call, ...]:
     """How this version of FreeSurfer is run."""
+    # With several threads the repair of a surface's topology differs from run to run. Later versions see to that.
     major, minor = _numbers(version)
     if (major, minor) == (8, 0):  # its -autorecon1 stops at a file that only -autorecon2 makes
-        return (Call("all", 3, 4, 24),)
+        return (Call("all", 3, 4, 24, threads=1),)
     if major >= 8:  # neural networks take the place of the slowest steps, and need the memory
         return Call("autorecon1", 1, 1, 24), Call("autorecon2", 2, 1.5, 24), Call("autorecon3", 3, 1.5, 24)
     slower = 1.5 if major < 7 else 1
-    # Before version 8 the repair of the surface's topology has every thread, and then differs from run to run.
     second = Call("autorecon2", 2, 4.5 * slower, 4, threads=1)
     return Call("autorecon1", 1, 0.5 * slower, 4), second, Call("autorecon3", 3, 2 * slower, 4)
 

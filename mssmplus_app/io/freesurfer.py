@@ -235,8 +235,14 @@ def _is_marked_base(folder: Path) -> bool:
 
 def _readings(name: str) -> set[Scan]:
     """The scans that a folder's name could stand for, such as ``002_S_9001`` or ``OAS39001_MR_d0129``."""
-    words = [word for word in LEGAL_LABEL.findall(name) if word.lower() not in ("sub", "ses", "mr")]
-    splits = {("".join(words[:end]), "".join(words[end:]) or None) for end in range(1, len(words) + 1)}
+    marked = parse_id(name.replace("_MR_", "_ses-"))
+    words = LEGAL_LABEL.findall(marked.subject)
+    pairs = [(words[:end], words[end:]) for end in range(1, len(words) + 1)]
+    if marked.session:
+        pairs = [(words, LEGAL_LABEL.findall(marked.session))]
+    # Two numbers are never joined: 1_1 is more likely the first visit of person 1 than person 11.
+    apart = (pair for pair in pairs if not any(re.search(r"\d \d", " ".join(part)) for part in pair))
+    splits = {("".join(subject), "".join(session) or None) for subject, session in apart}
     in_adni = {(f"ADNI{subject}", session) for subject, session in splits if re.fullmatch(r"\d{3}S\d{4,5}", subject)}
     return {Scan(*labels) for labels in splits | in_adni}
 

@@ -54,8 +54,8 @@ def work(stage, subject, options):
     require(VERSION != "8.0.0" or options.stage != "autorecon1", f"cannot find {subject}/mri/norm.mgz")
     template = subject.with_name("fsaverage")
     require(stage != "autorecon3" or template.exists() or not template.is_symlink(), "cannot link fsaverage")
-    if stage == "autorecon2":  # the repair of the topology is repeatable with one thread, on which version 8 insists
-        (subject / "surf/lh.orig").write_bytes(os.urandom(8) if options.openmp > 1 and VERSION < "8" else b"repaired")
+    if stage == "autorecon2":  # the repair of the topology is repeatable with one thread, as later versions see to
+        (subject / "surf/lh.orig").write_bytes(os.urandom(8) if options.openmp > 1 and VERSION < "8.1" else b"repaired")
     source = Path(os.environ["STAND_IN_SOURCE"])
     if earlier := list(STAGES)[: list(STAGES).index(stage)]:
         require(list(subject.glob(STAGES[earlier[-1]][0])), f"{earlier[-1]} has not been run")

@@ -207,11 +207,16 @@ def test_folders_under_other_names_are_found(tmp_path):
     }
 
 
-@pytest.mark.parametrize(("scans", "folders"), [(["sub-012", "sub-01"], ["01_2"]), (["sub-A1"], ["A_1", "A-1"])])
+@pytest.mark.parametrize(("scans", "folders"), [(["sub-01b", "sub-01"], ["01_b"]), (["sub-A1"], ["A_1", "A-1"])])
 def test_a_folder_that_could_be_anothers_is_never_taken(tmp_path, scans, folders):
     found, _ = lay_out(tmp_path, scans, folders)
     with pytest.raises(InputError, match="Link or rename"):
         found.reconstructions.find(parse_id(scans[0]))
+
+
+def test_another_persons_visit_is_not_mistaken_for_a_longer_label(tmp_path):
+    found, _ = lay_out(tmp_path, ["sub-11", "sub-1A"], ["sub-1_ses-1", "1_1", "sub-1/ses-A", "1_MR_A"])
+    assert [found.reconstructions.find(scan) for scan in found.scans] == [None, None]
 
 
 @pytest.mark.parametrize(
@@ -232,6 +237,7 @@ def test_a_folder_of_reconstructions_and_a_table_serve_at_both_levels(study, tmp
     study.bids, before = study.subjects, study.contents(study.subjects)
     (tmp_path / "people.csv").write_text("PTID,age,sex\n002_S_9001,71,F\n02,72,M\nbert.v2,73,F\n")
 
+    assert study.run("--participant-label", "002_S_9001") == 0 and study.measured() == ["sub-002S9001"]
     assert study.run() == 0
     group = study.bids, study.output, "group", "--analyses", "regions", "--phenotype", tmp_path / "people.csv"
     assert main([*map(str, group), "--name", "all"]) == 0
