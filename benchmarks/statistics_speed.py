@@ -1,16 +1,21 @@
-"""Permutations, smoothing and PLS on one fsaverage hemisphere, beside MNE, SciPy and scikit-learn."""
+"""Permutations, TFCE, smoothing and PLS on one fsaverage hemisphere, beside MNE, tfce, SciPy and scikit-learn.
+
+The part ``mixed_model`` runs only if it is named, and needs BrainStat, which is no dependency of the project.
+"""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 import mne
 import numpy as np
+import pandas as pd
+import tfce
 import torch
 from scipy import sparse
 from sklearn.cross_decomposition import PLSRegression
 from timing import comparison, seconds
 
+from mssmplus_app.cohort.change import likeliest_ratio, slope_weights
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.io.template import Hemisphere, load_template
 from mssmplus_app.stats.permutation import PermutationTest, Surface
@@ -41,9 +46,19 @@ def smoothing(side: Hemisphere, smoother: Smoother, steps: int) -> Row:
     return "10 mm smoothing, a map of 32", "SciPy's sparse iteration", times[0] / 32, times[1] / 32
 
 
+def compressed(side: Hemisphere, smoother: Smoother, smooth: np.ndarray) -> Surface:
+    with own_threads():
+        tiles = smooth_tiles([smoother], side.sphere.coordinates[side.cortex], smooth.shape[2])
+    return Surface(compress(smooth, tiles), side.cortex_adjacency, side.areas_mm2[side.cortex], tiles)
+
+
+def noise(side: Hemisphere, smoother: Smoother, *shape: int) -> np.ndarray:
+    return smoother(RNG.standard_normal((side.cortex.sum(), *shape), np.float32))
+
+
 def permutations(side: Hemisphere, smoother: Smoother, people: int, count: int) -> list[Row]:
     """The peer's time for a permutation is the difference between two runs, so its set-up is not held against it."""
-    values, labels = smoother(RNG.standard_normal((side.cortex.sum(), people), np.float32)), np.arange(people) % 2
+    values, labels = noise(side, smoother, people), np.arange(people) % 2
     surface = Surface(values[:, None], side.cortex_adjacency, side.areas_mm2[side.cortex])
     groups, graph = (
         [np.ascontiguousarray(values[:, labels == each].T) for each in (0, 1)],
@@ -58,10 +73,7 @@ def permutations(side: Hemisphere, smoother: Smoother, people: int, count: int) 
         return seconds(lambda: PermutationTest(labels, permutations=n).run([surface], {"one": [0]}))
 
     def on_coefficients() -> None:
-        with own_threads():
-            tiles = smooth_tiles([smoother], side.sphere.coordinates[side.cortex], people)
-        compressed = replace(surface, features=compress(surface.features, tiles), tiles=tiles)
-        PermutationTest(labels, permutations=count).run([compressed], {"one": [0]})
+        PermutationTest(labels, permutations=count).run([compressed(side, smoother, values[:, None])], {"one": [0]})
 
     few = 20_000 // people
     _ = peer(2), ours(100)
@@ -100,23 +112,98 @@ def four_sets(side: Hemisphere, count: int, people: int = 2000, vertices: int = 
     return f"Four feature sets, {people:,} scans, {vertices:,} vertices", "MSSM+ alone", alone, together
 
 
-def on_gpu(side: Hemisphere, people: int = 1840) -> str:
-    values = RNG.standard_normal((side.cortex.sum(), 11, people), np.float32)
-    surfaces = [Surface(values, side.cortex_adjacency, side.areas_mm2[side.cortex])] * 2
-    test = PermutationTest(np.arange(people) % 2, device="cuda")
-    time_s = seconds(lambda: test.run(surfaces, {"mssmplus": range(11)}))
-    return f"{torch.cuda.get_device_name()}: 10,000 permutations of {people:,} scans and 11 features in {time_s:.1f} s"
+def enhancement(side: Hemisphere, smoother: Smoother, people: int = 300, count: int = 2000) -> list[Row]:
+    """Our time is of a whole test, set-up included. The tfce package gets finished t maps, and as many threads."""
+    values, labels, threads = noise(side, smoother, 11, people), np.arange(people) % 2, torch.get_num_threads()
+    fused, graph = compressed(side, smoother, values), side.cortex_adjacency
+    single, maps = compressed(side, smoother, values[:, :1]), values[:, 0, :32] / values[:, 0].std()
+    groups = [np.ascontiguousarray(values[:, 0, labels == each].T) for each in (0, 1)]
+
+    def ours(surface: Surface, n: int) -> float:
+        test = PermutationTest(labels, permutations=n, correction="tfce")
+        return seconds(lambda: test.run([surface], {"all": range(surface.features.shape[1])})) / n
+
+    def by_mne(n: int) -> float:
+        options = {
+            "threshold": {"start": 0, "step": 0.1, "e_power": 1, "h_power": 2},
+            "adjacency": sparse.coo_array(graph),
+        }
+        options |= {"stat_fun": mne.stats.ttest_ind_no_p, "n_jobs": threads, "out_type": "indices", "verbose": "error"}
+        return seconds(lambda: mne.stats.permutation_cluster_test(groups, n_permutations=n, **options))
+
+    _ = ours(single, 19), by_mne(1 + threads)
+    transform = seconds(lambda: tfce.tfce(maps, adjacency=graph, E=1, H=2, n_jobs=threads), 2) / maps.shape[1]
+    stepped, one = (by_mne(1 + 7 * threads) - by_mne(1 + threads)) / (6 * threads), ours(single, count)
+    return [
+        (f"A whole TFCE permutation, one map, {people} scans", "the tfce package's transform alone", transform, one),
+        ("The same", "MNE's TFCE, in steps of 0.1", stepped, one),
+        ("The same for the 11 maps of MSSM+", "the tfce package's transform alone", transform, ours(fused, count)),
+    ]
+
+
+def questions(side: Hemisphere, smoother: Smoother, people: int = 500) -> list[Row]:
+    """Each kind of question beside two groups, all with age and sex held equal."""
+    surface = compressed(side, smoother, noise(side, smoother, 1, people))
+    case, gene, sex = RNG.integers(0, 2, (3, people))
+    held = np.column_stack([RNG.normal(70, 8, people), sex])
+
+    def timed(tested: np.ndarray, covariates: np.ndarray = held, weights: np.ndarray | None = None) -> float:
+        return seconds(lambda: PermutationTest(tested, covariates, weights=weights).run([surface], {"one": [0]})) / 1e4
+
+    _, two_groups = timed(case), timed(case)
+    times = {
+        "a score": timed(30 - RNG.poisson(2, people)),
+        "a trend": timed(RNG.integers(0, 3, people)),
+        "an interaction": timed(case * gene, np.column_stack([held, case, gene])),
+        "change": timed(case, weights=RNG.uniform(0.3, 2, people)),
+    }
+    return [
+        (f"A permutation for {name}, {people} people", "two groups", two_groups, own) for name, own in times.items()
+    ]
+
+
+def mixed_model(side: Hemisphere, smoother: Smoother, people: int = 500, visits: int = 4) -> list[Row]:
+    """BrainStat fits a random intercept for each person, once. Both start from the same smoothed maps in memory."""
+    from brainstat.stats.SLM import SLM
+    from brainstat.stats.terms import FixedEffect, MixedEffect
+
+    person, years = np.divmod(np.arange(people * visits), visits)
+    scans, case = noise(side, smoother, len(person)) + noise(side, smoother, people)[:, person], person % 2
+    fixed = pd.DataFrame({"years": years, "case": case, "change": years * case})
+
+    def theirs() -> None:
+        model = FixedEffect(fixed) + MixedEffect(pd.Series([f"p{each}" for each in person]), name_ran="person")
+        SLM(model, fixed["change"].to_numpy()).fit(scans.T)
+
+    def ours() -> None:
+        times = years - years.mean()
+        spreads = np.bincount(person, times**2)
+        slopes = (scans.reshape(-1, visits) @ np.float32(times[:visits] / spreads[0])).reshape(-1, 1, people)
+        weights = slope_weights(spreads, likeliest_ratio(scans[::600], person, times))
+        PermutationTest(case[::visits], weights=weights).run([compressed(side, smoother, slopes)], {"one": [0]})
+
+    work = f"Change in one map with 10,000 permutations, {people} people with {visits} visits"
+    return [(work, "one fit of BrainStat's mixed model", seconds(theirs), seconds(ours))]
+
+
+PARTS = {
+    "clusters": lambda *mesh: [row for people in (200, 2000) for row in permutations(*mesh, people, 10_000)],
+    "tfce": enhancement,
+    "questions": questions,
+    "smoothing": lambda side, smoother: [smoothing(side, smoother, smoothing_steps(10, side.areas_mm2.mean()))],
+    "pls": lambda side, _: [pls(), four_sets(side, 10_000)],
+    "mixed_model": mixed_model,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("fsaverage", type=Path, help="FreeSurfer's fsaverage folder")
-    side = load_template("fsaverage", parser.parse_args().fsaverage).hemispheres[0]
-    steps = smoothing_steps(10, side.areas_mm2.mean())
-    smoother = Smoother(side.cortex_adjacency, np.ones(side.cortex.sum(), bool), steps)
-    rows = [row for people in (200, 2000) for row in permutations(side, smoother, people, 10_000)]
-    print(comparison([*rows, smoothing(side, smoother, steps), pls(), four_sets(side, 10_000)]))
-    print(f"\n{on_gpu(side) if torch.cuda.is_available() else 'No GPU.'}")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS)[:-1])
+    arguments = parser.parse_args()
+    side = load_template("fsaverage", arguments.fsaverage).hemispheres[0]
+    smoother = Smoother(side.cortex_adjacency, side.cortex[side.cortex], smoothing_steps(10, side.areas_mm2.mean()))
+    print(comparison([row for name in arguments.parts for row in PARTS[name](side, smoother)]))
 
 
 if __name__ == "__main__":

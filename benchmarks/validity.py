@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from timing import markdown
 
 from mssmplus_app.cohort.change import likeliest_ratio, slope_weights
 from mssmplus_app.features import FeatureSet
+from mssmplus_app.stats.normative import z_scores
 from mssmplus_app.stats.permutation import GroupMap, PermutationTest, Surface
 from mssmplus_app.stats.pls import PublishedScores
 from mssmplus_app.surface.mesh import Mesh
@@ -351,7 +353,30 @@ def mixed_model(seeds: range) -> str:
     return markdown(table.map("{:.1%}".format).reset_index())
 
 
-PARTS = {each.__name__: each for each in (false_findings, power, published_order, fusion, mixed_model)}
+def deviations(seeds: range) -> str:
+    """The share of z-scores beyond 1.96 among ABIDE's controls, whom the model has not seen."""
+    people = _abide_people().query("group != 'autism'").reset_index(drop=True)
+    fixed, everyone = (
+        np.column_stack([np.ones(len(people)), people["age"], people["sex"] == "M"]),
+        people.index.to_numpy(),
+    )
+    sites, rows = pd.factorize(people["site"])[0], []
+    for name, seed in product(("thickness", "contrast"), seeds[:10]):
+        table = _table(f"abide-contrast/{name}.tsv").set_index("participant_id").loc[people["participant_id"]]
+        values, rng = table.fillna(table.mean()).to_numpy()[:, None], np.random.default_rng(seed)
+        order, site_order = rng.permutation(len(people)), rng.permutation(sites.max() + 1)
+        for title, seen in {
+            f"All {len(people)} controls, each from the other nine parts": everyone >= 0,
+            "Half of the controls, from the other half": order % 2 == 0,
+            "The others, from 60 controls": order < 60,
+            "A third of the sites, from the other sites": site_order[sites] % 3 > 0,
+        }.items():
+            z = z_scores(values, fixed, sites[:, None], everyone, everyone[seen])
+            rows.append((title, name, name.capitalize(), (np.abs(z if seen.all() else z[~seen]) > 1.96).mean()))
+    return _rates(rows, total=False).replace("Cohorts", "Scored")
+
+
+PARTS = {each.__name__: each for each in (false_findings, power, published_order, fusion, mixed_model, deviations)}
 
 
 def main() -> None:

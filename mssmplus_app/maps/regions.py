@@ -13,6 +13,7 @@ from scipy import sparse
 
 from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.conditions import is_one_of
+from mssmplus_app.cohort.phenotype import MEANS
 from mssmplus_app.cohort.question import Question, as_question, ask
 from mssmplus_app.cohort.roles import SCANNER_COLUMNS, as_levels
 from mssmplus_app.features import FAMILIES, SPACES, union
@@ -64,9 +65,12 @@ def tabulate_regions(source: Cohort | Question, **options: Any) -> "Regions":
     cohort, needed = question.cohort, union(question.feature_sets)
     atlas = Atlas.read(cohort.template, RegionOptions(**own).atlas)
     question = question.read()
-    scans = question.table[question.roles.eligible]
-    faults = cohort.read(scans["scan"].tolist(), needed)
-    scans = scans[~scans["scan"].isin(faults)].reset_index(drop=True)
+    faults = cohort.read(question.eligible["scan"].tolist(), needed)
+    scans = question.eligible[~question.eligible["scan"].isin(faults)].reset_index(drop=True)
+    for name, family in MEANS.items():  # feature files without a sidecar
+        if family in needed.families and f"{name}_source" not in scans:
+            known = cohort.store.means(cohort.files_of(scans["scan"]), family)
+            scans[name] = scans[name].fillna(scans["scan"].map(known))
     values = area_means(question, scans, atlas.members)
     described = scans.drop(columns=[name for name in scans if name in BOOKKEEPING or name.endswith("_source")])
     columns = [f"{name}_{region}" for name in needed.maps for region in atlas.regions]
