@@ -1,5 +1,6 @@
 """The feature families and the named sets of them: the one list of each."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,7 @@ class Family:
     measure: str = "stored"
     unit: str = ""
     is_signed: bool = False  # otherwise 0 and less count as missing
+    highest: float = math.inf  # a larger value is no measurement, and counts as missing
     is_required: bool = False  # a reconstruction without its files is not usable
     description: str = ""  # what the map is, for a reader of the pages
     higher: str = "higher values"  # what a higher value means, as in "AD shows ... than CN"
@@ -74,7 +76,7 @@ FAMILIES = {
         description="The brightness of gray matter in the T1w image, divided by that of the white matter beneath it. "
         "Gray matter is the darker one, so a higher ratio means less contrast."),
     "thickness": Family(
-        "Thickness", ("thickness",), "thickness", ("thickness",), unit="mm",
+        "Thickness", ("thickness",), "thickness", ("thickness",), unit="mm", highest=10,
         is_required=True, higher="thicker cortex", lower="thinner cortex", direction=-1,
         description="The distance between the inner (white) and the outer (pial) surface of the cortex."),
     "sulc": Family(
@@ -91,7 +93,7 @@ FAMILIES = {
         description="How much the surface was stretched to fit the template. A higher value means that this part of "
         "the person's cortex has a smaller share of its area."),
     "lgi": Family(
-        "Local gyrification", ("lgi",), "desc-lgi_morph", ("pial_lgi", "pial"), "gyrification",
+        "Local gyrification", ("lgi",), "desc-lgi_morph", ("pial_lgi", "pial"), "gyrification", highest=20,
         higher="more folding", lower="less folding", direction=-1,
         description="The area of cortex that lies folded under a patch of the brain's outline, divided by the area of "
         "that patch."),

@@ -21,7 +21,8 @@ class Scenario:
     ----------
     people : int
     effect : float
-        The strength of the disease, at every visit. With 0 there is no disease in any map or volume.
+        The strength of the disease, at every visit. With 0 there is no disease in any map or volume. Above 1 only the
+        cortex changes more, because the volumes then have the loss that real patients have.
     disease : {"focal", "diffuse", "one-sided", "adni", "mixed"}
     case_share, mci_share : float
         The shares of people who have AD and MCI at their first visit. The rest are CN.
@@ -141,7 +142,7 @@ def draw_scans(people: pd.DataFrame, scenario: Scenario) -> tuple[pd.DataFrame, 
     ability = 0.8 * rng.standard_normal(len(people))[person] + 0.6 * rng.standard_normal(len(scans))
     scans["MMSE"] = (29.2 - 7.4 * severity + (1.5 + 1.5 * severity) * ability).round().clip(0, 30).astype(int)
     truth = pd.DataFrame({"person": person, "visit": visit, "years": years, "severity": severity, "disease": disease})
-    return scans, truth.join(_draw_volumes(scans, person, disease, rng))
+    return scans, truth.join(_draw_volumes(scans, person, disease / max(scenario.effect, 1), rng))
 
 
 def _draw_courses(stage: np.ndarray, scenario: Scenario, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -207,8 +207,9 @@ def _measure_side(material: Material, side: Hemisphere) -> dict[str, Measure]:
     found = {name: getattr(families, family.measure)(family, material) for name, family in FAMILIES.items()}
     measured = {name: measure for name, measure in found.items() if measure}
     maps = np.column_stack([measure.values for measure in measured.values()])
-    must_be_positive = [not FAMILIES[family].is_signed for family in measured for _ in FAMILIES[family].maps]
-    maps[np.isinf(maps) | ((maps <= 0) & must_be_positive)] = np.nan
+    columns = [FAMILIES[family] for family in measured for _ in FAMILIES[family].maps]
+    lowest, highest = np.array([(-np.inf if each.is_signed else 0, each.highest) for each in columns], np.float32).T
+    maps[(maps <= lowest) | (maps >= highest)] = np.nan
     maps[~native.cortex] = np.nan
     resampled = resample(maps, native.sphere.coordinates, side.sphere.coordinates, side.cortex)
     ends = np.cumsum([len(FAMILIES[family].maps) for family in measured])[:-1]

@@ -95,6 +95,14 @@ def test_a_constant_map_fails(recon, name, value):
     assert not quality["Passed"] and "same value everywhere" in " ".join(quality["Reasons"])
 
 
+def test_an_absurd_thickness_is_replaced_and_counted(recon):
+    thickness = freesurfer.read_morph_data(recon / "surf/lh.thickness")
+    freesurfer.write_morph_data(recon / "surf/lh.thickness", np.where(np.arange(10242) % 50, thickness, 5000))
+    scan = measure(recon)
+    assert scan.get_map("thickness").max() <= 5
+    assert scan.quality["Figures"]["MissingShare"] == pytest.approx(0.02 / 2, abs=0.002)
+
+
 @pytest.mark.parametrize(("value", "note"), [(0, "was left out"), (2, "same value everywhere")])
 def test_a_bad_optional_map_is_noted_and_costs_nothing_else(recon, value, note):
     freesurfer.write_morph_data(recon / "surf/lh.pial_lgi", np.full(10242, value))
