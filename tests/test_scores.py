@@ -242,6 +242,20 @@ def test_bands_hold_everyone_once(values):
     assert sorted(np.concatenate(list(rows_by_value(people, "x", FitRules()).values()))) == list(range(len(values)))
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@given(seeds, st.integers(2, 24), st.integers(1, 4), st.sampled_from(["classes", "number"]), st.integers(1, 4))
+def test_tiny_cohorts_with_ties_and_gaps_give_intervals_around_their_scores(seed, n, folds, outcome, levels):
+    rng = np.random.default_rng(seed)
+    labels = np.r_[0.0, 1, rng.integers(2 if outcome == "classes" else 4, size=n - 2)]
+    people = cohort(labels, folds, age=rng.choice([60, 70, 80, np.nan], n), site=rng.choice(["a", "b", None], n))
+    models = {"linear": rng.choice([0.5, 0, 1, 0.2][:levels], n), "sv-vit": labels.clip(0, 1)}
+    rules = FitRules(("age", "site"), ("site",), outcome=outcome)
+    for table in evaluated(people, models, rules, subgroups=["site"], prevalence=0.1).tables.values():
+        for name in (column.removesuffix("_low") for column in table.filter(like="_low")):
+            known = table.dropna(subset=name)
+            assert known[name].between(known[f"{name}_low"] - 1e-9, known[f"{name}_high"] + 1e-9).all(), name
+
+
 def test_an_external_test_needs_outcomes_that_differ():
     assert [can_evaluate(pd.Series(each)) for each in ([0, 1], [1, 1, None])] == [True, False]
     assert [can_evaluate(pd.Series(each), "number") for each in (range(8), [30] * 8, [1, 2])] == [True, False, False]

@@ -182,6 +182,8 @@ class CrossValidation:
     def _evaluate(self, predictions: pd.DataFrame, people: pd.DataFrame) -> Evaluation:
         setup = self.experiment.setup
         subgroups = setup.question.options.subgroups or ()
+        if "age" in setup.question.outcome.columns:  # hidden from the models, but it still makes subgroups
+            people = people.assign(age=people["scan"].map(setup.question.scans.set_index("scan")["age"]))
         failed = failed_fits(self.experiment, self.methods)
         return Evaluation(predictions, people, setup.rules, subgroups, setup.options.prevalence, failed)
 

@@ -81,8 +81,10 @@ def compare_vendors(source: Cohort | Question, **options: Any) -> VendorFindings
 
     Examples
     --------
-    >>> found = mp.compare_vendors(cohort, models="linear", permutations=99)  # doctest: +SKIP
-    >>> found.tables["left_out_metrics"][["vendor", "n", "auroc"]]  # doctest: +SKIP
+    >>> quick = {"features": "thickness", "models": "linear", "permutations": 99}
+    >>> found = mp.compare_vendors(cohort, groups=("MMSE<29", "MMSE>=29"), **quick)
+    >>> found.tables["metrics"][["vendor", "people"]].to_numpy().tolist()
+    [['Philips', 'matched subset'], ['Siemens', 'matched subset']]
     """
     mapping, modelling, asked = split_options(options, MapOptions, ModelOptions, QuestionOptions)
     setup = Setup.of(source, modelling | asked)

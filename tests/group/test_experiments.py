@@ -123,3 +123,9 @@ def test_a_number_is_predicted_beside_a_baseline_and_in_a_holdout(cohort, tmp_pa
     assert fits[["model", "epochs"]].to_numpy().tolist() == [["sv-vit", 2]] * 4
     assert held_out.label.between(held_out.prediction_low, held_out.prediction_high).mean() > 0.8
     assert regions.groupby("model").attribution.sum().min() > 0
+
+
+def test_brain_age_is_scored_within_age_bands(cohort):
+    table = mp.cross_validate(cohort, outcome="age", **LINEAR).subgroups.set_index(["variable", "value"]).loc["age"]
+    assert table.n.sum() == 80
+    assert 65 <= table.mean_label["65 to 74"] < 75 <= table.mean_label["75 and over"]
