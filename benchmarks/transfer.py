@@ -1,6 +1,6 @@
 """Saved models of simulated cohorts, used on another: accuracy, calibration, scanners, ranges and explanations.
 
-``--people`` trains each model, and ``--cohorts`` is the number of models whose ranges are checked.
+``--cohorts`` models are each trained on ``--people`` people, and all score the same ``--scored`` other people.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 from scipy.special import logit
 from simulated import demo_patches, demo_template
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from timing import markdown
 
@@ -47,16 +48,20 @@ def transfer(name: str, model: mp.TrainedModel, abroad: mp.Cohort) -> dict[str, 
     }
 
 
+def true_shares(table: pd.DataFrame) -> np.ndarray:
+    """From a calibration on the many people who were scored."""
+    scores = logit(table[["probability"]].clip(1e-12, 1 - 1e-12))
+    return LogisticRegression(C=1e6).fit(scores, table["label"]).predict_proba(scores)[:, 1]
+
+
 def ranges(tables: list[pd.DataFrame]) -> pd.DataFrame:
-    """How often a person's range holds the median probability of the other models, and how conclusions fare."""
-    probabilities = np.array([each["probability"] for each in tables])
-    others = [np.median(np.delete(probabilities, own, 0), 0) for own in range(len(tables))]
-    table = pd.concat(each.assign(others=own) for each, own in zip(tables, others, strict=True))
-    table["holds"] = table["others"].between(table["probability_low"], table["probability_high"])
+    """How often a range holds the true share of cases at that score, and how the conclusions fare."""
+    table = pd.concat(each.assign(truth=true_shares(each)) for each in tables)
+    table["holds"] = table["truth"].between(table["probability_low"], table["probability_high"])
     table["wrong"] = (table["probability"] >= 0.5) != (table["label"] == 1)
     rows = [
         {"Conclusion": name, "Share of scores": len(own) / len(table), "Wrong side of 0.5": own["wrong"].mean()}
-        | {"Range holds the other models' median": own["holds"].mean()}
+        | {"Range holds the true share": own["holds"].mean()}
         for name, own in (*table.groupby("conclusion"), ("all", table))
     ]
     return pd.DataFrame(rows).round(2)
@@ -74,11 +79,12 @@ def explanations(model: mp.TrainedModel, planted: np.ndarray) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--people", type=int, default=200)
+    parser.add_argument("--scored", type=int, default=1000)
     parser.add_argument("--cohorts", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        _, abroad = simulate(Path(scratch, "abroad"), 2 * options.people, options.seed)
+        _, abroad = simulate(Path(scratch, "abroad"), options.scored, options.seed)
         tables = []
         for number in range(1, options.cohorts + 1):
             simulation, home = simulate(Path(scratch, str(number)), options.people, options.seed + number)

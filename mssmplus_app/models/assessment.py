@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit
+from scipy.special import expit, logit, ndtri
 
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.models.card import AGE_STEP, SEEN, beats_chance, novelties
@@ -20,7 +20,8 @@ CLEAR_ODDS = 2.0  # a conclusion needs a probability of 2/3 or 1/3
 FAULTY_SD = 8.0  # a supervertex so far from the controls, and from the rest of its own scan, is no brain tissue
 MOST_INVALID_SHARE = 0.02
 REGIONS_NAMED = 6
-DEVIATING_Z = 1.96
+Z_95 = 1.96
+BEST_AUROC, LEAST_BRIER = 0.999, 0.02  # a cohort without one error still leaves some doubt
 
 
 def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame:
@@ -32,7 +33,7 @@ def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame
     faults = _faults(model, scans["filled_share"].to_numpy(), scores.deviations)
     unreliable = np.array([bool(own) for own in faults])
     if scores.interval is None:
-        ends = _probability_range(model.card["Population"], scores)
+        ends = _probability_range(model.card, scores)
         conclusions = _conclusions(model.card, scores.probabilities, ends)
     else:
         ends, conclusions = scores.interval, np.full(len(scans), "estimate")
@@ -43,14 +44,21 @@ def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame
     return pd.DataFrame(values | words, scans.index)
 
 
-def _probability_range(population: Mapping[str, Any], scores: Scores) -> np.ndarray:
-    """(n, 2): where the probability would lie, 19 times in 20, had other such people trained the model.
+def _probability_range(card: Mapping[str, Any], scores: Scores) -> np.ndarray:
+    """(n, 2): a 95% interval for the share of cases among people with each score.
 
-    Each fold left a part of the cohort out, so their spread is a grouped jackknife. The calibration adds its own error.
+    The calibration rests on a limited cohort, so its level and its slope are uncertain. Calibrated log odds grow in
+    proportion to the groups' distance, whose interval follows from the AUROC's. The mean of the folds has an error too.
     """
-    folds, share = logit(scores.by_fold.clip(1e-15, 1 - 1e-15)), population["CaseShare"]
-    variance = (len(folds) - 1) * folds.var(0) + 1 / (population["People"] * share * (1 - share))
-    return expit(scores.reading.logits[:, None] + 1.96 * np.sqrt(variance)[:, None] * [-1, 1])
+    population, tested, logits = card["Population"], card["CrossValidation"], scores.reading.logits
+    areas = np.array([tested.get(name, default) for name, default in (("auroc_low", 0), ("auroc", 0.5))])
+    least, distance = ndtri(areas.clip(0.5, BEST_AUROC))
+    slope_error = (1 - least / distance) / Z_95 if distance else 1
+    level_variance = 1 / (population["People"] * max(tested.get("brier", 0.25), LEAST_BRIER))
+    folds = logit(scores.by_fold.clip(1e-15, 1 - 1e-15))
+    evidence = logits - logit(population["CaseShare"])
+    variance = level_variance + (slope_error * evidence) ** 2 + folds.var(0, ddof=1) / len(folds)
+    return expit(logits[:, None] + Z_95 * np.sqrt(variance)[:, None] * [-1, 1])
 
 
 def _conclusions(card: Mapping[str, Any], probabilities: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -154,7 +162,7 @@ class Explanation:
     def deviating(self, family: str) -> pd.DataFrame:
         """The regions beyond the controls' usual range in the family's shown map, furthest first."""
         regions = self.regions.rename(columns={f"z_{self.shown_map(family)}": "z"})
-        return regions[regions["z"].abs() > DEVIATING_Z].sort_values("z", key=abs, ascending=False)
+        return regions[regions["z"].abs() > Z_95].sort_values("z", key=abs, ascending=False)
 
     @property
     def steps(self) -> pd.DataFrame:

@@ -29,18 +29,18 @@ def clinic(template, tmp_path_factory):
         Simulation(template, Scenario(people=60, effect=2, seed=31)),
         root / "lab",
         root / "features",
-        ["thickness", "sulc"],
+        ["thickness", "sulc", "gwcflair"],
     )
     cohort = mp.load_cohort(root / "lab", root / "features", "thickness+sulc", nprocs=1)
-    for name, question in (("groups", {}), ("number", {"outcome": "MMSE"})):
-        mp.cross_validate(cohort, models="linear", **question).save(root / name)
-    write_dataset(root / "bids", Scenario(people=2, case_share=0.5, effect=2, visits=3, seed=32))
+    for name, question in (("groups", {}), ("number", {"outcome": "MMSE", "features": "gwcflair"})):
+        mp.cross_validate(cohort, models="linear", baseline="none", **question).save(root / name)
+    write_dataset(root / "bids", Scenario(people=2, case_share=0.5, effect=2, visits=3, seed=32), ["FLAIR"])
     assert score(root, "groups") == Exit.OK
     return root
 
 
 def score(root, model, *options, output="out"):
-    model = root / model / "models/thickness+sulc_linear"
+    (model,) = root.glob(f"{model}/models/*_linear")
     return main(
         [str(word) for word in (root / "bids", root / output, "participant", "--model", model, "--nprocs", 1, *options)]
     )
@@ -103,6 +103,7 @@ def test_a_number_has_its_own_words_and_replaces_the_earlier_score(clinic):
     text = " ".join(read_page(clinic / "again/sub-001.html").select_one(".patient").get_text().split())
 
     assert "The model puts MMSE between" in text and "probability" not in text
+    assert "FLAIR contrast" in text and "Red means less contrast" in text
 
 
 def test_a_failed_scan_gets_a_reason_and_no_score(clinic):
