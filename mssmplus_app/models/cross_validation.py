@@ -26,6 +26,7 @@ from mssmplus_app.models.experiments import Findings, failed_fits, leave_out, ne
 from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
 from mssmplus_app.models.patches import by_region
 from mssmplus_app.models.saving import save_model
+from mssmplus_app.models.trainers import keep_cohort_table
 from mssmplus_app.stats.streaming import spans
 
 PEOPLE_AT_ONCE = 256
@@ -168,6 +169,7 @@ class CrossValidation:
         write_explanations(folder / "explanations", experiment, self.methods)
         if question.options.published:
             return
+        keep_cohort_table(question, folder)
         held_out = []
         for method, results in zip(self.methods, self.metrics.to_dict("records"), strict=True):
             model = _ensemble(experiment, method, results)

@@ -4,7 +4,7 @@ Predictions have the columns ``features``, ``model``, ``fold``, ``label``, and `
 feature set and model has the same people in the same order, so differences are paired.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,16 +13,13 @@ import numpy as np
 import pandas as pd
 
 from mssmplus_app.io.files import write_table
-from mssmplus_app.io.store import StoredFeatures
-from mssmplus_app.messages import count, progress
+from mssmplus_app.messages import count
 from mssmplus_app.models.chain import ModelSpec
-from mssmplus_app.models.ensemble import Ensemble, Scores
 from mssmplus_app.models.folds import FitRules
 from mssmplus_app.models.outcomes import OUTCOMES
 from mssmplus_app.models.recipes import WITH_BASELINE, reads_scans
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.metrics import Estimate, Sample
-from mssmplus_app.stats.streaming import spans
 
 Key = tuple[str, str]  # a feature set and a model
 Metric = Callable[[Sample, np.ndarray], Estimate]
@@ -32,7 +29,6 @@ UNKNOWN = "unknown"
 USUAL_SUBGROUPS = ("sex", "vendor", "age")
 AGE_BANDS = {"under 65": 0, "65 to 74": 65, "75 and over": 75}
 MOST_VALUES = 6  # a column with more different numbers is cut into thirds
-PEOPLE_AT_ONCE = 256
 
 
 class TwoClasses:
@@ -177,11 +173,8 @@ class Evaluation:
         for column in dict.fromkeys([*self.people.columns.intersection(USUAL_SUBGROUPS), *self._subgroups]):
             for value, members in rows_by_value(self.people, column, self.rules).items():
                 labels = self.labels[members]
-                sample, note = (
-                    Sample.pooled(labels, cross_validated=self.sample.cross_validated),
-                    judge.too_few(labels),
-                )
-                who = {"variable": column, "value": value, **judge.counts(labels)}
+                sample = Sample.pooled(labels, cross_validated=self.sample.cross_validated)
+                who, note = {"variable": column, "value": value, **judge.counts(labels)}, judge.too_few(labels)
                 for (features, model), everyone in self.values.items():
                     row, own = {"features": features, "model": model} | who, everyone[members]
                     for name in judge.in_subgroups:
@@ -290,9 +283,6 @@ def can_evaluate(labels: pd.Series, outcome: str = "classes") -> bool:
     return len(np.unique(known)) == 2 if outcome == "classes" else not JUDGES[outcome].too_few(known)
 
 
-evaluate = Evaluation
-
-
 def prediction_table(
     method: ModelSpec, people: pd.DataFrame, values: np.ndarray, outcome: str = "classes"
 ) -> pd.DataFrame:
@@ -303,14 +293,11 @@ def prediction_table(
     return table.assign(**{OUTCOMES[outcome].column: values})
 
 
-def write_evaluation(
-    folder: Path, predictions: pd.DataFrame, evaluation: Evaluation | None, people: object = None
-) -> pd.DataFrame:
-    """Write the predictions and, where they can be evaluated, their scores. Returns the table of metrics."""
+def write_evaluation(folder: Path, predictions: pd.DataFrame, evaluation: Evaluation | None) -> None:
+    """Write the predictions and, where they can be evaluated, their scores."""
     tables = {"predictions": predictions} | (evaluation.tables if evaluation else {})
     for name, table in tables.items():
         write_table(folder / f"{name}.tsv", table)
-    return tables.get("metrics", pd.DataFrame())
 
 
 def group_means(people: pd.DataFrame, rules: FitRules) -> np.ndarray:
@@ -322,11 +309,3 @@ def group_means(people: pd.DataFrame, rules: FitRules) -> np.ndarray:
     contrast = judge.contrast(sample)
     weights = np.maximum((contrast if contrast.any() else judge.contrast(sample.unadjusted)) * [[-1], [1]], 0)
     return weights / np.maximum(weights.sum(1, keepdims=True), 1e-12)
-
-
-def score_in_batches(
-    model: Ensemble, features: StoredFeatures, people: pd.DataFrame
-) -> Iterator[tuple[pd.DataFrame, Scores]]:
-    for batch in progress(list(spans(len(people), PEOPLE_AT_ONCE)), "Scoring"):
-        own = features.of_set(model.method.feature_set).of_people(np.arange(len(people))[batch])
-        yield people.iloc[batch], model.score(own, people.iloc[batch], explain=False)

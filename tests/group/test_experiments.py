@@ -39,6 +39,7 @@ def test_each_value_is_tested_on_models_that_saw_none_of_it(cohort, tmp_path, mo
     assert table.n.to_dict() == {"north": 38, "south": 36, "tiny": 4, "unknown": 2}
     assert table.note.dropna().index.tolist() == table.index[table.auroc.isna()].tolist() == ["tiny", "unknown"]
     assert sum("tiny, unknown" in warning for warning in result.warnings) == 2
+    assert not mp.load_model(tmp_path / "models/thickness_linear").predict(cohort).evaluated.any(), "they trained it"
     assert result.metrics.ppv_low[0] < result.metrics.ppv[0] <= result.metrics.ppv_high[0]
 
 
