@@ -19,6 +19,7 @@ UNCHECKED = "quality is unchecked"
 CLEAR_ODDS = 2.0  # a conclusion needs a probability of 2/3 or 1/3
 FAULTY_SD = 8.0  # a supervertex so far from the controls, and from the rest of its own scan, is no brain tissue
 MOST_INVALID_SHARE = 0.02
+FAR_YEARS = 10  # beyond the training ages
 REGIONS_NAMED = 6
 Z_95 = 1.96
 BEST_AUROC, LEAST_BRIER = 0.999, 0.02  # a cohort without one error still leaves some doubt
@@ -31,7 +32,9 @@ def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame
     """
     column, is_number = model.protocol.kind.column, scores.interval is not None
     faults = _faults(model, scans["filled_share"].to_numpy(), scores.deviations)
-    unreliable = np.array([bool(own) for own in faults])
+    youngest, oldest = model.card["Population"]["AgeRange"] or (-np.inf, np.inf)
+    ages = scans["age"].to_numpy(float)  # their caution is among the others
+    unreliable = np.array([bool(own) for own in faults]) | (ages < youngest - FAR_YEARS) | (ages > oldest + FAR_YEARS)
     if scores.interval is None:
         ends = _probability_range(model.card, scores)
         conclusions = _conclusions(model.card, scores.probabilities, ends)

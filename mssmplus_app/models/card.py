@@ -18,7 +18,7 @@ from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.models.trainers import cohort_digest
 
 MODEL_FORMAT_VERSION = 3
-SEEN = "the model was trained on this person, who is therefore not evaluated"
+SEEN = "the model was trained on this person, so the score is too sure, and no metric counts it"
 ASKING = ("groups", "outcome", "trend", "converts")  # the options that say what is predicted
 LEAST_PEOPLE = 5  # a value that fewer people share could tell who they are
 AGE_STEP = 5  # years; the ends of the training ages are rounded outwards to it, so that they are no one's own

@@ -126,6 +126,7 @@ def test_scoring_needs_no_diagnosis_and_says_what_is_unusual(make_lab, model):
     table = lab.results("--model", model).table("classification/predictions")
 
     assert table.probability.notna().tolist() == [True, True, True, False]
+    assert table.conclusion[1] == "unreliable"
     expected = "quality is unchecked", "age 25 is outside", "age is unknown", "failed quality control: blank"
     assert [text in own for text, own in zip(expected, table.warnings, strict=True)] == [True] * 4
 
