@@ -85,10 +85,15 @@ def _changes(results: Results, direction: str) -> str:
             words.append(f"a {way} PLS {name}")
         elif asked["change"] and not asked["interaction"]:  # slower thinning must not read as growth
             usual = {1: "higher", -1: "lower", 0: way}[family.direction]
-            words.append(f"{'more' if way == usual else 'less'} change towards {getattr(family, usual)}")
+            words.append(f"{'more' if way == usual else 'less'} change towards {_named(family, usual)}")
         else:
-            words.append(getattr(family, way))
+            words.append(_named(family, way))
     return series(words) if words else ""
+
+
+def _named(family: Family, way: str) -> str:
+    """What "higher" or "lower" means. Three families are a contrast, so the words say which."""
+    return getattr(family, way).replace("contrast", family.noun)
 
 
 def _effect_map(results: Results, feature: str, statistic: str = "d", features: str = "") -> Sides | None:
