@@ -28,9 +28,10 @@ def cohort_digest(scans: pd.DataFrame) -> str:
 
 
 def keep_cohort_table(question: Question, folder: Path) -> None:
-    """Beside a ``models`` folder that is saved from Python. The command has written a fuller table already."""
-    if not (path := folder / "cohort.tsv").exists():
-        write_table(path, question.table[[*COLUMNS, "reason"]])
+    """Beside a ``models`` folder, unless it is there. The table of another question's models is kept too."""
+    path, digest = folder / "cohort.tsv", cohort_digest(question.scans[question.scans["role"].isin(TRAINING_ROLES)])
+    if cohort_digest(_training_rows(path)) != digest:
+        write_table(folder / f"cohort-{digest}.tsv" if path.exists() else path, question.table[[*COLUMNS, "reason"]])
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ class Trainers:
         own_run, output = model_folder.resolve().parent.parent, output_dir.resolve()
         beside = own_run.parent.glob("*") if own_run.parent.name == "group" else ()
         found = cls([], [], [], [])
-        for run in sorted({own_run, *output.glob("group/*"), *beside}):
-            rows = _training_rows(run)
+        runs = {own_run, *output.glob("group/*"), *beside}
+        for path in sorted(path for run in runs for path in run.glob("cohort*.tsv")):
+            run, rows = path.parent, _training_rows(path)
             if run != own_run and cohort_digest(rows) not in digests:
                 continue
             scans = list(map(parse_id, rows["participant_id"], rows["session_id"].fillna("")))
@@ -80,9 +82,9 @@ class Trainers:
         }
 
 
-def _training_rows(run: Path) -> pd.DataFrame:
+def _training_rows(path: Path) -> pd.DataFrame:
     try:
-        table = read_result(run / "cohort.tsv")[COLUMNS]
-    except (OSError, ValueError, KeyError):  # not the folder of a run
+        table = read_result(path)[COLUMNS]
+    except (OSError, ValueError, KeyError):  # no table of a run
         return pd.DataFrame(columns=COLUMNS, dtype=object)
     return table[table["role"].isin(TRAINING_ROLES)]

@@ -290,6 +290,14 @@ def test_converters_are_tested_only_by_a_model_of_first_visits(followed, tmp_pat
     assert trained[expected.participant_id[expected.label == 1]].all() and not trained.all()
 
 
+def test_models_saved_from_python_know_their_trainers_even_in_one_folder(home, tmp_path):
+    cohort = mp.load_cohort(home.bids, home.output, "thickness", nprocs=1)
+    for family, sex in (("thickness", "F"), ("sulc", "M")):
+        mp.cross_validate(cohort, features=family, models="linear", folds=2, where=f"sex={sex}").save(tmp_path)
+        trained = mp.load_model(tmp_path / f"models/{family}_linear").predict(cohort).trained
+        assert trained.tolist() == (home.simulation.people.sex == sex).tolist()
+
+
 def test_a_model_of_a_number_gives_a_value_and_an_interval(home, abroad):
     model = mp.load_model(train(home, "MMSE", "--outcome", "MMSE"))
     table = abroad.results("--model", model.folder, name="MMSE").table("classification/predictions")
