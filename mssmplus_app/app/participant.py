@@ -107,7 +107,8 @@ class ParticipantRun:
             except InputError as error:
                 plan.failure = error
             except OSError as error:
-                plan.failure = InputError(f"{error}. Check the free space and the permissions.", Exit.CANNOT_WRITE)
+                status = Exit.CANNOT_WRITE if Path(error.filename or output).is_relative_to(output) else Exit.BAD_DATA
+                plan.failure = InputError(f"{error}. Check the free space and the permissions.", status)
             self._place_longitudinal(plan)
         _log_failures(self.plans)
         if foreign := [plan.name for plan in self.sound if plan.is_foreign and self.settings.coregister]:

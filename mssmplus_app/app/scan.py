@@ -35,9 +35,9 @@ def input_digests(scan: Scan, reconstruction: Reconstruction | None, digests: Di
     reconstruction that this run cannot see.
     """
     inputs: Inputs = {}
-    images = [has_content(image) and digests.of(image) for image in scan.images]
-    if images and all(images):
-        inputs["T1w"] = " ".join(map(str, images))
+    images = [digest for image in scan.images if (digest := digests.of(image)) and has_content(image)]
+    if images and len(images) == len(scan.images):
+        inputs["T1w"] = " ".join(images)
     if reconstruction:
         files = {reconstruction.file(hemi, name): f"{hemi} {name}" for name in READ for hemi in HEMISPHERES}
         for path, name in files.items():
