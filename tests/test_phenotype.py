@@ -402,6 +402,14 @@ def test_a_fault_in_a_column_that_nobody_asks_about_harms_nothing(tmp_path):
     assert note.startswith("Some values of etiv_mm3 are left empty. participants.tsv, line 5")
 
 
+@pytest.mark.parametrize("name", ["sub-2/sub-2_sessions.tsv", "sub-2/sub-2_scans.tsv", "sub-2/anat/sub-2_T1w.json"])
+def test_a_persons_unreadable_file_stops_the_run_only_if_they_are_used(tmp_path, name):
+    write(tmp_path, name, "")
+    assert values(look(tmp_path, "1 2", exclude=write(tmp_path, "bad.txt", "2")), "reason")[0] is None
+    with pytest.raises(InputError, match=name):
+        look(tmp_path, "1 2")
+
+
 def test_another_machine_of_the_same_model_is_another_scanner(tmp_path):
     for session, serial in {"1": "167024", "2": "66012", "3": "167024"}.items():
         sidecar = {"ManufacturersModelName": "Prisma", "DeviceSerialNumber": serial}

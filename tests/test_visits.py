@@ -120,11 +120,35 @@ def test_a_tables_visit_reaches_its_own_scan(tmp_path, column, label):
     assert values(look(tmp_path, "y", phenotype=table), "diagnosis") == ["MCI"]
 
 
+@pytest.mark.parametrize(("label", "sessions"), [("1", ["M000", "M024"]), ("bl", ["01", "02"])])
+def test_the_first_count_is_the_baseline(tmp_path, label, sessions):
+    table = write(tmp_path, "p.csv", f"subject,visit,dx / x,{label},MCI")
+    assert [row[-1] for row in timeline(tmp_path, sessions, phenotype=table)] == ["MCI", None]
+
+
 def test_clinical_visits_find_their_scans_by_date(tmp_path):
     rows = "x,2011-02-10,MCI / x,2012-03-01,MCI / x,2013-04-01,AD"
     table = write(tmp_path, "p.csv", f"subject,visit_date,dx / {rows}")
     found = timeline(tmp_path, ["20110301", "20130301", "20150301"], phenotype=table)
     assert [row[-1] for row in found] == ["MCI", "AD", None]
+
+
+def test_screenings_and_questionnaires_do_not_move_the_baseline(tmp_path):
+    write(tmp_path, "participants.tsv", BASELINE)
+    write(tmp_path, "phenotype/diary.tsv", "participant_id|date|mood / sub-x|2010-01-01|3 / sub-x|2010-01-02|4")
+    rows = "x,sc,2011-01-10,CN / x,bl,2011-03-01,CN / x,m12,2012-04-01,MCI"
+    table = write(tmp_path, "p.csv", f"PTID,VISCODE2,EXAMDATE,DX / {rows}")
+    assert timeline(tmp_path, ["M000", "M012"], phenotype=table) == [
+        ("M000", 0, 70, "CN"),
+        ("M012", 1.09, 71.09, "MCI"),
+    ]
+    sessions_table(tmp_path, "acq_time", {"M000": "1901-03-01", "M012": "1902-03-01"})  # shifted, as BIDS advises
+    assert [row[1] for row in timeline(tmp_path, ["M000", "M012"], phenotype=table)] == [0, 1]
+
+
+def test_an_age_that_is_repeated_in_every_row_is_the_baselines(tmp_path):
+    sessions_table(tmp_path, "age", dict.fromkeys(["M000", "M006", "M012"], 70.3))
+    assert [row[2] for row in timeline(tmp_path, ["M000", "M006", "M012"])] == [70.3, 70.8, 71.3]
 
 
 LABELS = ["M000", "m06", "y2", "init", "v02", "retest", "wave3", "zeta", "4m12", "B"]

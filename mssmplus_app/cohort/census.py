@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -11,15 +11,21 @@ from typing import Any
 import pandas as pd
 
 from mssmplus_app.cohort.phenotype import MEANS, Phenotypes, Study
-from mssmplus_app.cohort.records import StudyTables
+from mssmplus_app.cohort.records import ELSEWHERE, RANK, SCANS, SESSIONS, Source, StudyTables
 from mssmplus_app.cohort.values import nominal_tesla, vendor_of
 from mssmplus_app.features import FeatureSet
 from mssmplus_app.io.bids import list_scans, t1w_metadata
 from mssmplus_app.io.feature_files import ScanFiles
 from mssmplus_app.io.freesurfer import Reconstructions, holds_reconstructions, name_reconstructions, subjects_dirs
 from mssmplus_app.io.origin import image_digests
-from mssmplus_app.io.scans import Scan, natural
-from mssmplus_app.io.selection import read_exclusions, requested_sessions, requested_subjects
+from mssmplus_app.io.scans import Scan, Subjects, natural
+from mssmplus_app.io.selection import (
+    read_exclusions,
+    requested_sessions,
+    requested_subjects,
+    require_same_spelling,
+    scan_of,
+)
 from mssmplus_app.io.volumes import VOLUMES, read_volumes
 from mssmplus_app.messages import InputError, listing
 from mssmplus_app.options import Sources
@@ -40,7 +46,8 @@ class Census:
         known = {scan.subject for scan in folders}
         folders |= {Scan(scan.subject): False for scan in self._listed if scan.subject not in known}
         tables = StudyTables(sources, folders, is_whole=not self._subjects)
-        tables.require_given_tables_match()
+        for source in tables.given:
+            _require_match(tables, source)
         scans = {visit: Scan(scan.subject, scan.session) for scan, visit in tables.visits.items()}
         self.scans: list[Scan] = []
         for subject in sorted(tables.people, key=lambda subject: (natural(subject), subject)):
@@ -48,16 +55,19 @@ class Census:
             scanned = [scans[visit] for visit in visits if visit.is_scanned]
             self.scans += scanned or [next(scans[visit] for visit in visits if visit in scans)]
         self.names = [scan.name for scan in self.scans]
+        self._faulty_sidecars: dict[Scan, InputError] = {}
         self.study = Study(tables, self.scans, self._facts)
-        self._unreadable: dict[Scan, InputError] = {}
 
     def describe(self, needed: FeatureSet, columns: Sequence[str], faults: Mapping[str, str], **how: Any) -> Phenotypes:
         """``Study.describe`` for everyone, with each one's ``reason``."""
         reasons, notes = self.reasons(needed, faults)
+        used, tables = [scan for scan, reason in reasons.items() if not reason], self.study.tables
         described = self.study.describe(columns, [not reason for reason in reasons.values()], **how)
-        for scan, error in self._unreadable.items():
-            if not reasons[scan] and not how.get("forgiving"):
-                raise error
+        unreadable = (tables.unreadable.get(scan.subject) or self._faulty_sidecars.get(scan) for scan in used)
+        if error := next(filter(None, unreadable), None):
+            raise error
+        _require_spelling(tables, {scan.subject for scan in used})
+        notes = [*notes, *described.notes, *_notes_on_gaps(tables, used)]
         known = [self.files.get(name) for name in self.names]
         own = {
             "reason": pd.Series(list(reasons.values()), dtype=object),
@@ -67,7 +77,7 @@ class Census:
         }
         users = set(described.table) - described.absent  # a user's column of the same name wins
         table = described.table.assign(**{name: column for name, column in own.items() if name not in users})
-        return replace(described, table=table, notes=(*notes, *described.notes))
+        return replace(described, table=table, notes=tuple(notes))
 
     def reasons(
         self, needed: FeatureSet, faults: Mapping[str, str] | None = None
@@ -134,7 +144,8 @@ class Census:
         for scan, name in zip(self.scans, self.names, strict=True):
             for digest in set(image_digests(self.sources.output_dir, scan)) if name in self.files else ():
                 sharing[digest].append(scan)
-        return [scans for scans in sharing.values() if 1 < len(scans) <= MOST_COPIES]
+        most = MOST_COPIES if len(sharing) > 1 else 2
+        return [scans for scans in sharing.values() if 1 < len(scans) <= most]
 
     def _facts(self, scan: Scan) -> dict[str, Any]:
         """From the image's sidecar, and from the features', which a scan of another dataset brings along."""
@@ -147,7 +158,7 @@ class Census:
             image = t1w_metadata(self.sources.bids_dir, scan)
             record = record | {key: image[key] for key in SCANNER_KEYS if _text(image.get(key))}
         except InputError as error:
-            self._unreadable[scan] = error
+            self._faulty_sidecars[scan] = error
         maker, version = _text(record.get("Manufacturer")), record.get("FreeSurferVersion")
         software = _text(record.get("Software")) or (version and f"FreeSurfer {version}")
         return {
@@ -179,6 +190,52 @@ class Census:
         visits = [imaged.get(scan) or replace(scan, images=(root,)) for scan in self.scans]
         named = name_reconstructions(root) if holds_reconstructions(root) else {}
         return Reconstructions(subjects_dirs(self.sources), set(self.study.tables.people), visits, named)
+
+
+def _require_spelling(tables: StudyTables, subjects: Collection[str]) -> None:
+    for source, lines in tables.lines.items():
+        if source.kind != ELSEWHERE:
+            require_same_spelling(source.path, lines, subjects, tables.subjects.known)
+
+
+def _require_match(tables: StudyTables, source: Source) -> None:
+    """Stop at a --phenotype table that describes no scan, unless it lists later visits of the scanned people."""
+    scans = [scan for scan, visit in tables.visits.items() if visit.is_scanned]
+    subjects, examples = {scan.subject for scan in scans}, listing((scan.name for scan in scans), 3)
+    require_same_spelling(source.path, tables.lines[source], subjects, tables.subjects.known)
+    matched = subjects.intersection(tables.lines[source])
+    if not (matched or tables.is_whole):  # it may describe the people who were not selected
+        everyone = Subjects({scan.subject for scan in list_scans(tables.sources.bids_dir)})
+        matched = {scan_of(row, "", everyone)[0] for row in source.rows}.intersection(everyone.known)
+    if not matched:
+        raise InputError(
+            f"{source.path} matches no one. It names {listing((row.identifier for row in source.rows), 3)}, and the "
+            f"scans are {examples}. Correct the identifiers, or name their column with --column participant_id=COLUMN."
+        )
+    people = [tables.people[subject] for subject in sorted(matched)] if tables.is_whole else []
+    reached = [visit for each in people for visit in each.visits if source in each.sources_of(visit)]
+    if reached and not any(visit.is_scanned or visit.years > 0 for visit in reached):
+        labels = listing(dict.fromkeys(visit.session or "at other dates" for visit in reached))
+        raise InputError(
+            f"{source.path} matches no scan. Its visits are {labels}, and the scans are {examples}. Give the visits "
+            "the folders' labels, or name their column with --column session_id=COLUMN."
+        )
+
+
+def _notes_on_gaps(tables: StudyTables, used: Iterable[Scan]) -> list[str]:
+    """Which scans a table passes over. A misspelt session would otherwise take other values unnoticed."""
+    gaps, assumed, given = defaultdict(list), [], tables.given
+    for scan in used:
+        person, visit = tables.people[scan.subject], tables.visits[scan]
+        own = person.sources_of(visit)
+        if not scan.session and visit.is_baseline and len(person.visits) > 1:
+            assumed.append(scan.name)
+        for source in sorted(person.visit_sources.union(given if own.isdisjoint(given) else ()) - own, key=RANK):
+            if source.kind not in (SCANS, ELSEWHERE):
+                gaps["The person's sessions.tsv" if source.kind == SESSIONS else source.path.name].append(scan.name)
+    notes = [f"{table} has no row for {listing(names, 4)}." for table, names in gaps.items()]
+    note = f"These scans have no session, so each is taken as its person's baseline visit: {listing(assumed, 4)}."
+    return notes + [note] * bool(assumed)
 
 
 def _text(value: Any) -> str | None:

@@ -14,9 +14,8 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from mssmplus_app.cohort.cohort import Cohort
-from mssmplus_app.cohort.store import PAGE_WIDTHS
+from mssmplus_app.cohort.store import PAGE_WIDTHS, Page, StoredFeatures
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.io.store import Page, StoredFeatures
 from mssmplus_app.io.template import Template
 from mssmplus_app.messages import InputError, listing
 from mssmplus_app.work.jobs import Job, fingerprint

@@ -225,6 +225,8 @@ class Cohort:
         """Stop if a family is in no scan at all."""
         if absent := [family for family in needed.families if family not in self._present.families]:
             remedy = "Run the participant level" + " with --compute-lgi" * ("lgi" in absent)
+            if {"gwct2", "gwcflair"}.intersection(absent):
+                remedy += " on reconstructions that hold that image (see --coregister)"
             choice = f", or choose --features from {self._present.name}" if self._present.families else ""
             raise InputError(
                 f"No scan in {self.sources.output_dir} has {', '.join(absent)}. {remedy}{choice}.", Exit.MISSING_INPUT

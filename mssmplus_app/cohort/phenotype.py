@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property, partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,7 +103,7 @@ class Study:
                 notes.append(f"Some values of {name} are left empty. {FOLDERS.sub('', str(fault))}")
         if not forgiving:
             self._require_order(used, diagnoses)
-            notes += self.tables.check_matches(list(compress(self.scans, used))) + self.tables.overlaps(asked)
+            notes += self.tables.overlaps(asked)
         table = self._table(names, read, own)
         absent = [name for name in names if table[name].isna().all() and not self.tables.has_column(name)]
         notes += [f"No table has a column {name}." for name in absent if name not in (*STANDARD, *FACTS)]

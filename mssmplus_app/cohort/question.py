@@ -18,10 +18,10 @@ from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.outcomes import Outcome
 from mssmplus_app.cohort.requirements import require_answerable
 from mssmplus_app.cohort.roles import SCANNER_COLUMNS, Roles, as_levels, assign_roles
+from mssmplus_app.cohort.store import StoredFeatures
 from mssmplus_app.features import FAMILIES, FeatureSet, union
 from mssmplus_app.io.feature_files import common_settings
 from mssmplus_app.io.selection import TRAINING_ROLES
-from mssmplus_app.io.store import StoredFeatures
 from mssmplus_app.messages import Exit, InputError, count, listing
 from mssmplus_app.options import QuestionOptions, split_options
 from mssmplus_app.stats.design import Design

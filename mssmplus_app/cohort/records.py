@@ -3,7 +3,7 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from mssmplus_app.cohort import values
 from mssmplus_app.cohort.values import ELAPSED, Cell, Column
 from mssmplus_app.cohort.visits import Visit, arrange, match_visits
-from mssmplus_app.io.bids import list_scans, read_object, t1w_stem
+from mssmplus_app.io.bids import read_object, t1w_stem
 from mssmplus_app.io.scans import Scan, Subjects, legal, parse_id
-from mssmplus_app.io.selection import identifying_columns, require_same_spelling, scan_of
+from mssmplus_app.io.selection import identifying_columns, scan_of
 from mssmplus_app.io.tables import FILENAME, PERSON, SESSION, VISIT, Row, Table, column_key, read_table
 from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.options import Sources
@@ -48,8 +48,14 @@ class Source:
         self.rows = [row for table in tables for row in table.rows]
         self.keys = {key for table in tables for key in table.columns}
         self.is_adnimerge = bool(self.keys & {"dxbl", "yearsbl", "examdatebl"}) and values.is_adnis(self.keys)
+        self.dates_scans = bool(self.keys & {"acqtime", "acqdate", "scandate"})  # and not clinical visits
         self._columns: dict[str, Column] = {}
         self._dictionaries: dict[Table, dict[str, Any]] = {}
+
+    @property
+    def path(self) -> Path:
+        """Of its first table."""
+        return self.tables[0].path
 
     def cells(self, rows: Sequence[Row], keys: Sequence[str]) -> list[Cell]:
         """From the first of these columns that the rows' table has."""
@@ -92,8 +98,12 @@ class Person:
     visits: list[Visit] = field(default_factory=list)  # in order, as far as anything tells it
     places: dict[Visit, list[Place]] = field(default_factory=lambda: defaultdict(list))  # by precedence
     personal: list[Place] = field(default_factory=list)
+    visit_sources: set[Source] = field(default_factory=set)
     is_ordered: bool = True
     repeats_age: set[Source] = field(default_factory=set)  # where the baseline's age stands in every visit's row
+
+    def sources_of(self, visit: Visit) -> set[Source]:
+        return {place.source for place in self.places[visit]}
 
 
 class StudyTables:
@@ -103,20 +113,20 @@ class StudyTables:
     """
 
     def __init__(self, sources: Sources, folders: Mapping[Scan, bool], *, is_whole: bool = True) -> None:
-        self.sources, self._is_whole, self.notes = sources, is_whole, list[str]()
+        self.sources, self.is_whole, self.notes = sources, is_whole, list[str]()
         self.people: dict[str, Person] = {}
         self.visits: dict[Scan, Visit] = {}
         self.lines: dict[Source, dict[str, int]] = {}  # where a table of people first names each one
+        self.unreadable: dict[str, InputError] = {}  # by subject; it matters only if that person is used
         self._undated: dict[Source, str] = {}
         self._times: dict[tuple[Table, str, str], float | None] = {}
         self._names: dict[tuple[str, Source], tuple[Sequence[str], Sequence[str]]] = {}
         self._person_columns, self._visit_columns = identifying_columns(sources.column)
         for scan, is_scanned in folders.items():
             self._add_visit(scan, is_scanned)
-        self._scanned = {scan.subject for scan, is_scanned in folders.items() if is_scanned}
         own, general = self._join_own_tables(), self._read_general_tables()
         self.all = [*general, *own]
-        self._subjects = Subjects(self._known_labels(general))
+        self.subjects = Subjects(self._known_labels(general))
         for source in sorted(general, key=lambda source: source.kind == GIVEN):
             self._join(source)
         for person in self.people.values():
@@ -146,10 +156,14 @@ class StudyTables:
     def has_adnimerge(self) -> bool:
         return any(source.is_adnimerge for source in self.all)
 
+    @property
+    def given(self) -> list[Source]:
+        """The --phenotype tables."""
+        return [source for source in self.all if source.kind == GIVEN]
+
     def overlaps(self, names: Iterable[str]) -> list[str]:
         """Notes on the values that several --phenotype tables give."""
-        given = [source for source in self.all if source.kind == GIVEN]
-        files = {name: [each.tables[0].path.name for each in given if any(self._columns(name, each))] for name in names}
+        files = {name: [each.path.name for each in self.given if any(self._columns(name, each))] for name in names}
         return [
             f"{listing(own)} each have {name}. Where more than one gives a value, the first one's is used."
             for name, own in files.items()
@@ -170,64 +184,10 @@ class StudyTables:
         """What the tables have, for messages."""
         found = []
         for source in (each for each in self.all if each.tables):
-            kind = source.tables[0].path.name.rpartition("_")[2] if source.kind in (SCANS, SESSIONS) else ""
+            kind = source.path.name.rpartition("_")[2] if source.kind in (SCANS, SESSIONS) else ""
             names = {name: None for table in source.tables for name in table.columns.values()}
-            found.append(f"{kind or source.tables[0].path.name} has: {listing(names, 40)}.")
+            found.append(f"{kind or source.path.name} has: {listing(names, 40)}.")
         return " ".join(found) or f"{self.sources.bids_dir} has no participants.tsv."
-
-    def check_matches(self, used: Collection[Scan]) -> list[str]:
-        """Stop at a label that seems misspelt, and return notes on the scans that a table passes over."""
-        gaps, assumed = defaultdict(list), []
-        for source, lines in self.lines.items():
-            if source.kind != ELSEWHERE:
-                require_same_spelling(
-                    source.tables[0].path, lines, {scan.subject for scan in used}, self._subjects.known
-                )
-        given = [source for source in self.all if source.kind == GIVEN]
-        for scan in used:
-            person = self.people[scan.subject]
-            own = {place.source for place in person.places[self.visits[scan]]}
-            if not scan.session and self.visits[scan].is_baseline and person.visits[1:]:
-                assumed.append(scan.name)
-            expected = dict.fromkeys(place.source for places in person.places.values() for place in places)
-            for source in expected | dict.fromkeys(given * own.isdisjoint(given)):
-                if source not in own and source.kind not in (SCANS, ELSEWHERE):
-                    name = "The person's sessions.tsv" if source.kind == SESSIONS else source.tables[0].path.name
-                    gaps[name].append(scan.name)
-        notes = [f"{table} has no row for {listing(names, 4)}." for table, names in gaps.items()]
-        note = f"These scans have no session, so each is taken as its person's baseline visit: {listing(assumed, 4)}."
-        return notes + [note] * bool(assumed)
-
-    def require_given_tables_match(self) -> None:
-        """Stop at a --phenotype table that describes no scan, unless it lists later visits of the scanned people."""
-        scans = [scan for scan, visit in self.visits.items() if visit.is_scanned]
-        for source in (each for each in self.all if each.kind == GIVEN):
-            path, lines = source.tables[0].path, self.lines[source]
-            require_same_spelling(path, lines, self._scanned, self._subjects.known)
-            if self._scanned.isdisjoint(lines) and (self._is_whole or not self._names_others(source)):
-                raise InputError(
-                    f"{path} matches no one. It names {listing((row.identifier for row in source.rows), 3)}, and the "
-                    f"scans are {listing((scan.name for scan in scans), 3)}. Correct the identifiers, or name their "
-                    "column with --column participant_id=COLUMN."
-                )
-            people = (self.people[subject] for subject in self._scanned.intersection(lines))
-            reached = [
-                visit
-                for person in people
-                for visit, places in person.places.items()
-                if any(place.source is source for place in places)
-            ]
-            if self._is_whole and not any(visit.is_scanned or visit.years > 0 for visit in reached):
-                labels = listing(dict.fromkeys(visit.session or "at other dates" for visit in reached))
-                raise InputError(
-                    f"{path} matches no scan. Its visits are {labels}, and the scans are "
-                    f"{listing((scan.name for scan in scans), 3)}. Give the visits the folders' labels, or name "
-                    "their column with --column session_id=COLUMN."
-                )
-
-    def _names_others(self, source: Source) -> bool:
-        everyone = Subjects({scan.subject for scan in list_scans(self.sources.bids_dir)})
-        return any(scan_of(row, "", everyone)[0] in everyone.known for row in source.rows)
 
     def _add_visit(self, scan: Scan, is_scanned: bool) -> None:
         self.visits[scan] = Visit(scan.session, is_scanned)
@@ -240,14 +200,15 @@ class StudyTables:
             scan: f"{root}/{scan.participant_id}/{f'{scan.session_id}/' * bool(scan.session)}{scan.name}_scans.tsv"
             for scan in self.visits
         }
-        of_scans = {scan: read_table(Path(path), FILENAME) for scan, path in paths.items() if os.path.lexists(path)}
+        of_scans = {scan: own for scan, path in paths.items() if (own := self._own_table(scan.subject, path, FILENAME))}
         scans = Source(SCANS, list(of_scans.values()), root / "scans.json")
         for scan, table in of_scans.items():
             stem = t1w_stem(root, scan)
             if rows := [row for row in table.rows if row.identifier.rpartition("/")[2].startswith(f"{stem}.")]:
                 self.people[scan.subject].places[self.visits[scan]].append(Place(scans, rows))
+                self.people[scan.subject].visit_sources.add(scans)
         files = {subject: f"{root}/sub-{subject}/sub-{subject}_sessions.tsv" for subject in self.people}
-        of_people = {name: read_table(Path(path), SESSION) for name, path in files.items() if os.path.lexists(path)}
+        of_people = {name: own for name, path in files.items() if (own := self._own_table(name, path, SESSION))}
         sessions = Source(SESSIONS, list(of_people.values()), root / "sessions.json")
         for subject, table in of_people.items():
             by_label = defaultdict(list)
@@ -255,6 +216,13 @@ class StudyTables:
                 by_label[legal(parse_id("", row.identifier).session or "")].append(row)
             self._join_visits(self.people[subject], sessions, by_label)
         return [scans, sessions]
+
+    def _own_table(self, subject: str, path: str, identifiers: Sequence[str]) -> Table | None:
+        try:
+            return read_table(Path(path), identifiers) if os.path.lexists(path) else None
+        except InputError as error:
+            self.unreadable.setdefault(subject, error)
+            return None
 
     def _read_general_tables(self) -> list[Source]:
         root, identifiers = self.sources.bids_dir, (*self._person_columns, *PERSON)
@@ -264,9 +232,8 @@ class StudyTables:
         found = []
         for position, (kind, path) in enumerate(paths):
             try:
-                found += (
-                    [Source(kind, [read_table(path, identifiers)], None, position)] if os.path.lexists(path) else []
-                )
+                if os.path.lexists(path):
+                    found.append(Source(kind, [read_table(path, identifiers)], position=position))
             except InputError:
                 if kind != ELSEWHERE:
                     raise
@@ -290,7 +257,7 @@ class StudyTables:
         people = self._rows_by_person(source, visit_key)
         self.lines[source] = {subject: next(iter(rows.values()))[0].line for subject, rows in people.items()}
         for subject, by_label in people.items():
-            if subject not in self.people and self._is_whole and source.kind != ELSEWHERE:
+            if subject not in self.people and self.is_whole and source.kind != ELSEWHERE:
                 self._add_visit(Scan(subject), False)
             if not (person := self.people.get(subject)):
                 continue
@@ -307,11 +274,12 @@ class StudyTables:
         people: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
         ignored = list(table.unnamed_lines)
         for row in table.rows:
-            subject, session = scan_of(row, visit_key, self._subjects)
-            if subject not in self._subjects.known and (" " in row.identifier or not subject):  # a remark or a total
+            subject, session = scan_of(row, visit_key, self.subjects)
+            if subject not in self.subjects.known and (" " in row.identifier or not subject):  # a remark or a total
                 ignored.append(row.line)
                 continue
-            if (first := first_rows.setdefault(subject, row)).identifier != row.identifier and subject in self.people:
+            first = row if row.identifier.startswith("sub-") else first_rows.setdefault(subject, row)
+            if first.identifier != row.identifier and subject in self.people:
                 _require_same_person(first, row, subject)
             people[subject][session or ""].append(row)
         if ignored and source.kind != ELSEWHERE:
@@ -331,8 +299,13 @@ class StudyTables:
             return next(filter(None, (self._time(place, "acq_time") for place in own)), None)
 
         has_diagnosis = any(any(self._columns("diagnosis", place.source)) for place in person.personal)
-        for visit, labels in match_visits(person.visits, list(places), date_of, has_diagnosis).items():
-            person.places[visit].append(Place(source, [row for label in labels for row in by_label[label]]))
+        # A questionnaire's own visits are of no use, and must not pass for the baseline.
+        adds_visits, known = source.kind != ELSEWHERE or any(self._columns("diagnosis", source)), set(person.visits)
+        for visit, labels in match_visits(person.visits, places, date_of, has_diagnosis).items():
+            if visit in known or adds_visits:
+                person.visits += [visit] * (visit not in known)
+                person.places[visit].append(Place(source, [row for label in labels for row in by_label[label]]))
+                person.visit_sources.add(source)
 
     def _settle(self, person: Person) -> None:
         """Put the person's places in the order of precedence, and their visits in the order of time."""
@@ -352,13 +325,14 @@ class StudyTables:
         constant = {source for source, own in ages.items() if len(set(own.values())) == 1}
         person.is_ordered = arrange(
             person.visits,
-            [dates[source] for source in sorted(dates, key=RANK)],
+            [dates[source] for source in sorted(dates, key=lambda each: (not each.dates_scans, each.rank))],
             elapsed,
             [ages[source] for source in sorted(ages, key=RANK) if source not in constant],
         )
         for source in constant:
             years = [visit.years for visit in ages[source] if not math.isnan(visit.years)] or [0]
-            if max(years) - min(years) > 1 or source.is_adnimerge:
+            precision = 0.1 if any(age % 1 for age in ages[source].values()) else 1
+            if max(years) - min(years) >= precision or source.is_adnimerge:
                 person.repeats_age.add(source)
 
     def _time(self, place: Place, name: str) -> float | None:
@@ -414,8 +388,7 @@ class StudyTables:
         if name == "age" and not (visit.is_first and math.isnan(visit.since_baseline)):
             return False
         # Where the visits have a column of their own for what changes, the dataset's value is the baseline's.
-        others = (other for places in person.places.values() for other in places if not other.is_personal)
-        return place.source.kind == GIVEN or not any(self._columns(name, other.source)[0] for other in others)
+        return place.source.kind == GIVEN or not any(self._columns(name, other)[0] for other in person.visit_sources)
 
     def _of_any_visit(self, person: Person, name: str, *, at_baseline: bool) -> list[Cell]:
         """A value that the rows of other visits give too."""
@@ -447,9 +420,8 @@ def _grouped(rows: Iterable[Row], key: str) -> dict[str, list[Row]]:
 
 
 def _require_same_person(first: Row, second: Row, subject: str) -> None:
-    """``1_23`` and ``12_3`` are two people. ``sub-123`` is how either is written once its signs are gone."""
-    written = {parse_id(row.identifier).subject.removesuffix(".0") for row in (first, second)}
-    if len({each for each in written if each != legal(each)}) > 1 or (subject.isdigit() and len(written) > 1):
+    """``1_23`` and ``12_3`` are two people, although their labels are one."""
+    if len({parse_id(row.identifier).subject.removesuffix(".0") for row in (first, second)}) > 1:
         raise InputError(
             f"{first.table.path}, lines {first.line} and {second.line}: {first.identifier!r} and "
             f"{second.identifier!r} are both sub-{subject} once their illegal signs are removed. Rename one of them."

@@ -253,7 +253,9 @@ def iso_years(text: str) -> float | None:
 
 
 def _years(moment: datetime) -> float:
-    return 2000 + (moment.replace(tzinfo=None) - datetime(2000, 1, 1)).total_seconds() / 86400 / 365.25
+    """The time of day only orders the visits of one day."""
+    since = moment.replace(tzinfo=None) - datetime(2000, 1, 1)
+    return 2000 + since.days / 365.25 + since.seconds * 1e-11
 
 
 def parse_elapsed(cell: Cell) -> float | None:

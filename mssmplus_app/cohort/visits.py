@@ -7,7 +7,7 @@ from an origin of its own. Clocks that share a visit are joined, and the better 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -17,6 +17,7 @@ from mssmplus_app.io.scans import Label, natural, read_label
 A_MONTH = 1 / 12.5  # a visit nearer than this to the baseline is part of it
 SAME_VISIT_YEARS = 0.25  # a scan belongs to a clinical visit within three months of it
 MAX_COUNT = 50  # a larger number in a label is a year or a serial number, and does not count visits
+FIRST_COUNTS = (("", 0), ("", 1))  # the meanings of labels such as 0, 01 and wave1
 MEANINGLESS = Label("=")
 
 
@@ -40,7 +41,7 @@ def arrange(visits: list[Visit], dates: Sequence[Clock], elapsed: Clock, ages: S
 
     ``elapsed`` counts from the baseline. Clocks are in years, and the better ones come first.
     """
-    dates = [*dates, {visit: date for visit in visits if (date := iso_years(visit.session or ""))}]
+    dates = [{visit: date for visit in visits if (date := iso_years(visit.session or ""))}, *dates]
     dates += [{visit: date for clock in reversed(dates) for visit, date in clock.items()}]  # if no visit is shared
     labels = {visit: read_label(visit.session) for visit in visits}
     times = _joined([*dates, elapsed, *ages])
@@ -56,22 +57,35 @@ def arrange(visits: list[Visit], dates: Sequence[Clock], elapsed: Clock, ages: S
     counted = {**named, **elapsed}
     precise = counted.keys() | dates[-1]  # two visits at one age may still lie months apart
     is_ordered = _sort(visits, labels, times, precise)
-    anchor = next((visit for visit in visits if visit in counted and visit in times), None)
     visits[0].is_first = is_ordered
-    if anchor:
-        baseline = times[anchor] - counted[anchor]
-    elif is_ordered and not _is_follow_up(visits[0], labels):
-        times = times if visits[0] in times else {visits[0]: 0}
-        baseline = times[visits[0]]
-    else:
-        baseline = math.nan
-    origin = min(*times.values(), baseline) if len(times) > 1 or not math.isnan(baseline) else math.nan
+    _count_years(visits, labels, times, counted)
     for visit in visits:
-        time = times.get(visit, math.nan)
-        visit.years, visit.since_baseline = round(time - origin, 6), round(time - baseline, 6)
         is_near = abs(visit.since_baseline) < A_MONTH and (visit.is_first or visit in precise)
         visit.is_baseline = is_near or labels[visit].is_baseline
     return is_ordered
+
+
+def _count_years(visits: Sequence[Visit], labels: Mapping[Visit, Label], times: Clock, counted: Clock) -> None:
+    """From the baseline, and from the first visit. ``counted`` are the times whose origin is the baseline."""
+    anchors, first, baseline = [visit for visit in visits if visit in counted and visit in times], visits[0], math.nan
+    if anchors:
+        anchor = next((visit for visit in anchors if visit.is_scanned and counted[visit] == 0), anchors[0])
+        baseline = times[anchor] - counted[anchor]
+    elif first.is_first and not _is_follow_up(first, labels):
+        times = times if first in times else {first: 0}
+        baseline = times[first]
+    # A screening without a scan is part of the baseline, and so does not start the count.
+    starts = [time for visit, time in times.items() if visit.is_scanned or not labels[visit].is_baseline]
+    # A baseline that nothing lists starts the count only if the visits' times all point to it.
+    is_agreed = all(abs(time - counted.get(visit, math.inf) - baseline) < 1 for visit, time in times.items())
+    if not math.isnan(baseline) and (is_agreed or not anchors or counted[anchor] == 0):
+        starts.append(baseline)
+    elif len(starts) < 2:
+        starts = [math.nan]
+    origin = min(starts)
+    for visit in visits:
+        time = times.get(visit, math.nan)
+        visit.years, visit.since_baseline = round(time - origin, 5), round(time - baseline, 5)
 
 
 def _joined(clocks: Sequence[Clock]) -> dict[Visit, float]:
@@ -136,34 +150,29 @@ def _is_follow_up(visit: Visit, labels: Mapping[Visit, Label]) -> bool:
 
 
 def match_visits(
-    visits: list[Visit], labels: Sequence[str], date_of: Callable[[Visit | str], float | None], is_diagnosed: bool
+    visits: Sequence[Visit], labels: Iterable[str], date_of: Callable[[Visit | str], float | None], is_diagnosed: bool
 ) -> dict[Visit, list[str]]:
-    """Which of a person's visits one table means by its ``labels``. A label that means none adds a visit.
+    """Which of a person's visits one table means by its ``labels``. A label that means none gets a new visit.
 
     A label that begins with a space stands for a row that has only a time. ``is_diagnosed`` says that another table
     gives the person a diagnosis, without naming a visit.
     """
-    matched: dict[Visit, list[str]] = {}
-    free = sorted(labels, key=lambda label: -read_label(label).rank)  # bl comes before sc in claiming M000
+    matched: dict[Visit, list[str]] = defaultdict(list)
+    free = dict.fromkeys(sorted(labels, key=lambda label: -read_label(label).rank))  # bl claims M000 before sc does
     for key in (natural, _meaning):
         by_key = defaultdict(list)
         for visit in (each for each in visits if each.session and each not in matched):
             by_key[key(visit.session)].append(visit)
-        for label in list(free) if by_key else ():
-            same = (
-                [] if label.startswith(" ") else (by_key[key(label)] if key is natural else by_key.pop(key(label), []))
-            )
-            for visit in same:
-                matched.setdefault(visit, []).append(label)
-            free = [other for other in free if other != label] if same else free
-    for visit in [each for each in visits if each not in matched and read_label(each.session).years is None]:
-        if free and (own := _unnamed_match(visit, visits, free, date_of, is_diagnosed)):
-            matched[visit], free = own, [label for label in free if label not in own]
+        for label in [each for each in free if not each.startswith(" ")] if by_key else ():
+            for visit in by_key[key(label)] if key is natural else by_key.pop(key(label), ()):
+                matched[visit].append(label)
+                free.pop(label, None)
+    for visit in visits:
+        is_open = visit not in matched and (visit.is_scanned or len(visits) == 1)
+        if free and is_open and (own := _unnamed_match(visit, visits, list(free), date_of, is_diagnosed)):
+            matched[visit], free = own, dict.fromkeys(sorted(free.keys() - own))
             visit.session = visit.session or (own[0] if len(own) == 1 and not own[0].startswith(" ") else None)
-    for label in free:
-        visits.append(Visit(None if label.startswith(" ") else label))
-        matched[visits[-1]] = [label]
-    return matched
+    return matched | {Visit(None if label.startswith(" ") else label): [label] for label in free}
 
 
 def _meaning(session: str | None) -> tuple[str, float]:
@@ -173,18 +182,20 @@ def _meaning(session: str | None) -> tuple[str, float]:
 def _unnamed_match(
     visit: Visit, visits: Sequence[Visit], labels: list[str], date_of: Callable, is_diagnosed: bool
 ) -> list[str]:
-    """For a visit whose label the table lacks: the nearest date; else the baseline, if the visit is the first."""
+    """For a visit whose label the table lacks: the nearest date; else the table's first visit, if it is the first."""
     date = iso_years(visit.session or "") or date_of(visit)
+    if read_label(visit.session).years is not None:  # m06 is not the table's m03, however near their dates are
+        labels = [label for label in labels if label.startswith(" ") or read_label(label).years is None]
     if date and (gaps := {label: abs(other - date) for label in labels if (other := date_of(label))}):
         nearest = min(gaps, key=gaps.__getitem__)
         return [nearest] * (gaps[nearest] <= SAME_VISIT_YEARS)
     named = {label: MEANINGLESS if label.startswith(" ") else read_label(label) for label in labels}
     baseline = [label for label in labels if named[label].is_baseline][:1]
+    if visit.session and read_label(visit.session).is_baseline:
+        return [label for label in sorted(labels, key=_meaning) if _meaning(label) in FIRST_COUNTS][:1]
     if visit.session:
         counts = [meaning for other in visits if (meaning := _meaning(other.session))[0] == ""]
-        return baseline * (_meaning(visit.session) in (("", 0), ("", 1)) and _meaning(visit.session) == min(counts))
-    if len(visits) > 1 and not visit.is_scanned:
-        return []
+        return baseline * (_meaning(visit.session) in FIRST_COUNTS and _meaning(visit.session) == min(counts))
     # Without a baseline in the table, the scan may be any of its visits, which must then agree.
     are_later = all(label.is_follow_up or label.years for label in named.values())
     return baseline or ([] if are_later and is_diagnosed else labels)

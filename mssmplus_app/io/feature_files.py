@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from mssmplus_app.features import FAMILIES, SPACES
 from mssmplus_app.io.bids import list_scans
@@ -122,8 +121,8 @@ def freesurfer_era(version: str | None) -> str:
 
 def _require_one(kinds: Mapping[str, str], fault: str, remedy: str) -> None:
     if len(set(kinds.values())) > 1:
-        scans = pd.Series(list(kinds)).groupby(list(kinds.values()))
-        counts = "; ".join(f"{kind}: {len(names):,} ({listing(names, 3)})" for kind, names in scans)
+        scans = {kind: [name for name in kinds if kinds[name] == kind] for kind in sorted(set(kinds.values()))}
+        counts = "; ".join(f"{kind}: {len(names):,} ({listing(names, 3)})" for kind, names in scans.items())
         raise InputError(f"{fault}. {counts}. {remedy}")
 
 

@@ -16,12 +16,12 @@ from mssmplus_app.cohort.conditions import is_one_of
 from mssmplus_app.cohort.phenotype import MEANS
 from mssmplus_app.cohort.question import Question, as_question, ask
 from mssmplus_app.cohort.roles import SCANNER_COLUMNS, as_levels
+from mssmplus_app.cohort.store import Page
 from mssmplus_app.features import FAMILIES, SPACES, union
 from mssmplus_app.io.files import write_table
 from mssmplus_app.io.formats import read_parcellation
 from mssmplus_app.io.freesurfer import HEMISPHERES
 from mssmplus_app.io.selection import TRAINING_ROLES
-from mssmplus_app.io.store import Page
 from mssmplus_app.io.template import NOT_CORTEX, Hemisphere, Template
 from mssmplus_app.messages import Exit, InputError, count, listing
 from mssmplus_app.options import DEFAULT_GROUPS, QuestionOptions, RegionOptions, split_options

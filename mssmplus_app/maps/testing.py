@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from mssmplus_app.cohort.question import Question
+from mssmplus_app.cohort.store import Page, StoredFeatures
 from mssmplus_app.features import FAMILIES, FeatureSet, union
-from mssmplus_app.io.store import Page, StoredFeatures
 from mssmplus_app.io.template import Hemisphere, Template
 from mssmplus_app.messages import progress
 from mssmplus_app.options import MapOptions, QuestionOptions

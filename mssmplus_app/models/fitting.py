@@ -11,9 +11,9 @@ import pandas as pd
 
 from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.question import Question, as_question
+from mssmplus_app.cohort.store import StoredFeatures
 from mssmplus_app.features import FeatureSet, union
 from mssmplus_app.io.selection import TRAINING_ROLES
-from mssmplus_app.io.store import StoredFeatures
 from mssmplus_app.messages import Exit, InputError, progress
 from mssmplus_app.models import costs
 from mssmplus_app.models.chain import Chain, ModelSpec

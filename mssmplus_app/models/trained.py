@@ -15,8 +15,8 @@ from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.conditions import counted
 from mssmplus_app.cohort.question import Question, as_question, ask
 from mssmplus_app.cohort.roles import SCANNER_COLUMNS, as_levels
+from mssmplus_app.cohort.store import StoredFeatures
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.io.store import StoredFeatures
 from mssmplus_app.io.tables import column_key
 from mssmplus_app.messages import Exit, InputError, count, listing, progress
 from mssmplus_app.models.card import ASKING, SEEN, common_values, describe_model, mismatch
