@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from mssmplus_app.cohort.outliers import find_outliers, list_outliers
+from mssmplus_app.cohort.phenotype import MEANS
 from mssmplus_app.cohort.question import Question
 from mssmplus_app.cohort.roles import SCANNER_COLUMNS, as_levels
 
@@ -31,8 +32,12 @@ def describe_cohort(question: Question) -> dict[str, pd.DataFrame]:
 def _quality(question: Question) -> pd.DataFrame:
     measured = question.table[question.table["scan"].isin(question.cohort.files)].reset_index(drop=True)
     figures = [each.record.get("Quality", {}).get("Figures", {}) for each in question.cohort.files_of(measured["scan"])]
+    read = question.cohort.files_of(question.scans["scan"])
+    for name, family in MEANS.items():  # feature files that were made elsewhere have no sidecar with the mean
+        if family in question.feature_set.families:
+            measured[name] = measured[name].fillna(measured["scan"].map(question.cohort.store.means(read, family)))
     shown = ["participant_id", "session_id", "diagnosis", "vendor", "site", "role", "quality"]
-    return measured.filter([*shown, "mean_gwc", "mean_thickness"]).join(pd.DataFrame(figures))
+    return measured[[*shown, *MEANS]].join(pd.DataFrame(figures))
 
 
 def _flow(table: pd.DataFrame, people: pd.DataFrame) -> pd.DataFrame:
