@@ -212,6 +212,7 @@ class MapLoad:
         results = self.vertices * (self.maps * self.sets * 50 + 1500)
         page = min(HALF_PAGE_BYTES, 2 * values) * (1 + share)
         tile = 4 * TILE_SIZE * (self.sets * permutations + 4 * self.maps * self.people)
+        correction: float
         if by_tfce:  # of one hemisphere: a run of whole maps, and each vertex's moments
             correction = min(TFCE_BYTES, 2 * statistics * self.sets) + 4 * self.vertices * (self.maps + 3) ** 2
         else:
