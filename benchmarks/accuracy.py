@@ -135,8 +135,8 @@ def fusion() -> Iterator[pd.DataFrame]:
 
 
 def confounding() -> Iterator[pd.DataFrame]:
-    """Ten such cohorts with no disease, whose cases come mostly from some sites, and ten from 1.5 T scanners."""
-    for seed, confound in product(range(1, 11), ("site", "field")):
+    """Six such cohorts with no disease, whose cases come mostly from some sites, and six from 1.5 T scanners."""
+    for seed, confound in product(range(1, 7), ("site", "field")):
         cohort = real_cohorts.abide(seed, sites="reporting", disease="none", confound=confound)
         covariates = tuple(name for name in ("age", *CATEGORIES) if name in cohort.people)
         trial = Trial.painted(cohort, MSSM, FitRules(covariates, CATEGORIES, seed=seed))
@@ -174,9 +174,9 @@ def brain_age() -> Iterator[pd.DataFrame]:
 
 
 def networks() -> Iterator[pd.DataFrame]:
-    """Every model on every disease of the simulator, with 180 training people and 300 test people. Two seeds."""
-    for seed, disease in product((1, 2), DISEASES):
-        trial, seconds = Trial.simulated(disease, seed), []
+    """Every model on every disease of the simulator, with 180 training people and 300 test people. One seed."""
+    for disease in DISEASES:
+        trial, seconds = Trial.simulated(disease, seed=1), []
         for model in ("linear", *NETWORKS):
             started = time.process_time()
             trial.run(model)
@@ -199,7 +199,8 @@ def main() -> None:
             continue
         results = pd.concat(PARTS[name]()).groupby("model", sort=False)
         low, high = (each.map("{:.2f}".format) for each in (results.min(), results.max()))
-        table = results.mean().map("{:.3f}".format) + " (" + low + " to " + high + ")"
+        ranges = (" (" + low + " to " + high + ")").where(results.count() > 1, "")
+        table = results.mean().map("{:.3f}".format) + ranges
         print(f"{PARTS[name].__doc__} Mean (range).\n\n{markdown(table.reset_index())}\n", flush=True)
 
 

@@ -1,5 +1,6 @@
 """Fitting a chain to the training people of one fold."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,6 +20,8 @@ from mssmplus_app.stats.design import Design, HeldEqual
 from mssmplus_app.stats.pls import label_contrast
 from mssmplus_app.stats.streaming import Features, spans
 from mssmplus_app.stats.tensors import as_float32, standard_scaling
+
+MOST_GAIN = 5.0  # where patches hardly differ from their region, the difference is noise
 
 
 @dataclass(frozen=True)
@@ -112,22 +115,16 @@ class _Learner:
         return covariates, ridge.left_out
 
     def _ridge(self, standard: Tensor, scales: Tensor, held: HeldEqual) -> tuple[Ridge, Tensor]:
-        """A ridge model of ``standard`` (n_people, n, channels), which is changed, and its coefficients (n, channels).
-
-        Disease tends to strike whole regions, and both sides. So the model also reads the mean of each region, and of
-        each pair of regions, and each of these three scales has the same total variance.
-        """
-        plain, pools = self.rules.published, []
-        if not plain and standard.shape[1] == len(self.patches):
-            pools = [self.patches.region_means(bilateral=both) for both in (False, True)]
-        pooled = [torch.einsum("rp,npc->nrc", pool, standard).contiguous() for pool in pools]
-        factors = [_scaling(each.clone(), held)[1] * (standard.shape[1] / each.shape[1]) ** 0.5 for each in pooled]
-        columns = (torch.cat([standard, *map(torch.mul, pooled, factors)], 1) if pools else standard).mul_(scales)
+        """A ridge model of ``standard`` (n_people, n, channels), and its coefficients (n, channels)."""
+        plain = self.rules.published
+        in_regions = not plain and standard.shape[1] == len(self.patches)
+        expand = _by_scale(standard, held, self.patches) if in_regions else torch.clone
+        columns = expand(standard).mul_(scales)
         ridge = fit_ridge(columns.flatten(1), self.labels, self.weights, self.outcome, held=held, by_evidence=not plain)
-        own, *of_pools = (ridge.coefficients.view(-1, len(scales)) * scales).split(
-            [standard.shape[1], *map(len, pools)]
-        )
-        return ridge, own + sum(pool.T @ (a * b) for pool, a, b in zip(pools, of_pools, factors, strict=True))
+        # The columns are linear in the inputs, so the gradient carries their coefficients back.
+        person = torch.zeros(1, *standard.shape[1:], requires_grad=True)
+        score = (expand(person) * scales).flatten() @ ridge.coefficients
+        return ridge, torch.autograd.grad(score, person)[0][0]
 
     def fit_network(self, fit: Fit, inputs: Tensor, left_out: np.ndarray, device: torch.device | str) -> Fit:
         """Train the network on what the linear path misses in left-out people. ``inputs`` are used up."""
@@ -190,6 +187,27 @@ class _Learner:
         contrast = as_float32(label_contrast(training.labels.double().numpy(), training.weights.double().numpy()))
         z = contrast @ training.tokens[training.rows, :, 0] / contrast.norm().clamp(min=1e-12)
         return (self.patches.means(z) if self.method.by_vertex else z).square().log1p()
+
+
+def _by_scale(standard: Tensor, held: HeldEqual, patches: Patches) -> Callable[[Tensor], Tensor]:
+    """The function that gives each patch less its region, each region, and each pair of left and right regions.
+
+    Each of the three has the same total variance in these people. A small lesion would otherwise be lost in the
+    variation of whole regions, and a wide disease in the number of patches.
+    """
+    regions, pairs = (patches.region_means(bilateral=both) for both in (False, True))
+
+    def parts(values: Tensor) -> list[Tensor]:
+        means = [torch.einsum("rp,npc->nrc", pool, values).contiguous() for pool in (regions, pairs)]
+        return [means[0][:, regions.argmax(0)].neg_().add_(values), *means]
+
+    factors = torch.cat(
+        [
+            _scaling(each, held)[1].clamp(max=MOST_GAIN) * (len(patches) / each.shape[1]) ** 0.5
+            for each in parts(standard)
+        ]
+    )
+    return lambda values: torch.cat(parts(values), 1).mul_(factors)
 
 
 def _scaling(values: Tensor, held: HeldEqual) -> tuple[Tensor, Tensor]:

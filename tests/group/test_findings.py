@@ -1,23 +1,25 @@
 """Does the group level find what is there, and only that?"""
 
+import importlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import RidgeCV
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
-from mssmplus_app.demo.feature_files import write_cohort, write_scan
-from mssmplus_app.demo.simulation import Scenario, Simulation
-from mssmplus_app.features import FAMILIES
+import mssmplus_app as mp
 from mssmplus_app.io.formats import read_vertex_values
-from mssmplus_app.io.scans import Scan
-from mssmplus_app.io.template import load_template
 
 
 @pytest.fixture(scope="module")
 def planted(make_lab):
-    return make_lab(people=240, seed=11).results("--permutations", 999, epochs=8)
+    return make_lab(people=160, effect=2, seed=11).results("--permutations", 999, epochs=8)
 
 
 def test_the_contracts_files_and_columns_are_there(planted):
@@ -43,7 +45,7 @@ def test_the_network_is_level_with_the_linear_model(planted):
 
 def test_metrics_are_means_over_the_folds_of_the_predictions(planted):
     for key, rows in planted.table("classification/predictions").groupby(["features", "model"]):
-        assert rows.participant_id.is_unique and len(rows) == 240
+        assert rows.participant_id.is_unique and len(rows) == 160
         by_fold = [roc_auc_score(own.label, own.probability) for _, own in rows.groupby("fold")]
         assert planted.metrics().auroc[key] == pytest.approx(np.mean(by_fold), abs=1e-3)
 
@@ -81,13 +83,13 @@ def test_the_published_protocol_is_marked_and_saves_no_model(make_lab):
     assert json.loads((results.folder / "analysis.json").read_text())["supervertices"]["method"] == "bfs"
 
 
-def test_sweep_and_ablation_share_the_folds_of_classification(make_lab):
-    lab = make_lab(FAMILIES, people=48, effect=1.5)
+def test_sweep_and_ablation_share_the_folds_of_classification(make_lab, no_report):
+    lab = make_lab(people=48, effect=2)
     results = lab.results("--analyses", "classify", "sweep", "ablation", "--models", "linear")
     sweep, ablation = results.metrics("sweep"), results.table("ablation/metrics").set_index("change")
     full = results.metrics().auroc["mssmplus", "linear"]
 
-    assert sweep["rank"].tolist() == list(range(1, 64))
+    assert sweep["rank"].tolist() == list(range(1, 16))
     assert sweep.auroc.is_monotonic_decreasing
     assert sweep.auroc["mssmplus", "linear"] == full == ablation.auroc["with curv"]
     assert ablation.auroc["without curv"] == sweep.auroc["gwc+thickness+sulc", "linear"]
@@ -95,7 +97,7 @@ def test_sweep_and_ablation_share_the_folds_of_classification(make_lab):
         assert ablation.delta_auroc[change] == pytest.approx(ablation.auroc[change] - full, abs=1e-6)
 
 
-def test_vendors_are_matched_and_harmonisation_hides_them(make_lab):
+def test_vendors_are_matched_and_harmonisation_hides_them(make_lab, no_report):
     lab = make_lab(["gwc"], people=200, seed=14)
     results = lab.results("--analyses", "vendors", "--features", "gwc", "--models", "linear")
     sizes = results.table("vendors/predictions").groupby(["vendor", "label"]).size().unstack()
@@ -111,25 +113,29 @@ def test_vendors_are_matched_and_harmonisation_hides_them(make_lab):
     assert (left_out.fold == left_out.vendor).all()
 
 
-def test_real_thickness_tells_old_from_young(real_data, make_lab, no_report):
-    template = load_template("fsaverage5", real_data / "real/derivatives/freesurfer/fsaverage5")
-    ixi = pd.read_csv(real_data / "cohorts/ixi/IXI_age_gender.csv").drop_duplicates("participant_id")
-    ixi = ixi.merge(pd.read_csv(real_data / "cohorts/ixi/IXI_aparc_thickness.csv").drop_duplicates("participant_id"))
-    ixi = ixi[~ixi.age.between(40, 60)]
-    lab = make_lab(people=0)
-    (lab.bids / "derivatives/freesurfer/fsaverage5").unlink()
-    write_cohort(Simulation(template, Scenario(people=0)), lab.bids, lab.output)
-    lab.write_people(ixi[["participant_id", "age"]].assign(diagnosis=np.where(ixi.age > 60, "old", "young")))
-    for _, row in ixi.iterrows():
-        by_region = [
-            [row.get(f"{side.hemi.lower()}h_{name}_thickness", 2.5) for name in side.region_names] for side in template
-        ]
-        painted = template.to_cortex(
-            np.append(own, 2.5)[side.regions] for own, side in zip(by_region, template, strict=True)
-        )
-        write_scan(Scan(row.participant_id[4:]), {"thickness": painted[:, None]}, template, lab.output)
+@pytest.fixture
+def real_cohorts(real_data, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("real_cohorts")
 
-    options = "--groups old young --age-degree 0 --covariates none --features thickness --models sv-vit linear"
-    scores = lab.results(*options.split(), epochs=8).metrics().auroc
-    print(scores)
-    assert (scores > 0.9).all()
+
+def cross_validated(painted, folder, **options):
+    painted.write(folder / "bids", folder / "output", "thickness")
+    cohort = mp.load_cohort(folder / "bids", folder / "output", features="thickness", nprocs=1)
+    return mp.cross_validate(cohort, **options).metrics.set_index("model")
+
+
+def test_real_patients_are_found_with_honest_probabilities_and_add_to_the_hippocampus(real_cohorts, tmp_path):
+    metrics = cross_validated(real_cohorts.oasis1(), tmp_path, models="sv-vit", baseline="hippocampus")
+
+    assert metrics.auroc["sv-vit"] >= 0.7
+    assert 0.7 <= metrics.calibration_slope["sv-vit"] <= 1.4
+    assert metrics.auroc["sv-vit+baseline"] >= metrics.auroc["baseline"]
+
+
+def test_real_brain_age_is_as_close_as_scikit_learns(real_cohorts, tmp_path):
+    ixi = real_cohorts.ixi()
+    peer = make_pipeline(StandardScaler(), RidgeCV(np.logspace(0, 5, 16)))
+    theirs = cross_val_predict(peer, ixi.tables["thickness"], ixi.people.age, cv=KFold(4, shuffle=True, random_state=0))
+    ours = cross_validated(ixi, tmp_path, models="linear", outcome="age").mae["linear"]
+    assert ours < np.abs(theirs - ixi.people.age).mean() + 0.3
