@@ -16,7 +16,7 @@ from mssmplus_app.models.saving import load_model, save_model
 
 SAMPLES = Path(__file__).parents[1] / "formats"
 # By the versions of the features and of the model, as the release that wrote the later sample gave them.
-PROBABILITIES = {(1, 1): 0.458457, (1, 2): 0.268182}
+PROBABILITIES = {(1, 1): 0.458457, (1, 2): 0.268182, (1, 3): 0.003471}
 
 
 def test_the_present_formats_have_a_sample():
@@ -26,7 +26,7 @@ def test_the_present_formats_have_a_sample():
 @pytest.mark.parametrize(("versions", "probability"), PROBABILITIES.items())
 def test_a_released_model_scores_released_features_as_it_did(make_lab, versions, probability):
     lab = make_lab(people=0)
-    lab.write_people(pd.DataFrame({"participant_id": ["sub-001"], "age": 75}))
+    lab.write_people(pd.DataFrame({"participant_id": ["sub-001"], "age": 75, "site": "site02", "memory": -1}))
     shutil.copytree(SAMPLES / f"{versions[0]}/features", lab.output)
     results = lab.results("--model", SAMPLES / f"{versions[1]}/model")
 
