@@ -14,7 +14,7 @@ from mssmplus_app.options import Number
 # Each is the field of that name of a Scenario.
 NUMBERS = (
     ("--people", "N", Number(int, 1, 10_000), 80, "how many people there are"),
-    ("--effect", "SIZE", Number(float, 0, 10), 2.5, "the strength of the disease; 0 for none"),
+    ("--effect", "SIZE", Number(float, 0, 10), 2.0, "the strength of the disease; 0 for none"),
     ("--sites", "N", Number(int, 1, 99), 3, "how many sites there are, each with one scanner"),
     ("--mci-share", "SHARE", Number(float, 0, 0.6), 0.0, "the share of people who have MCI; 0.4 have AD"),
     ("--visits", "N", Number(int, 1, 20), 1, "the most visits of one person, about a year apart"),
