@@ -76,6 +76,7 @@ class Study:
         self.tables, self.scans, self._measured_of = tables, scans, measured
         self._visits = [(tables.people[scan.subject], tables.visits[scan]) for scan in scans]
         self._readings: dict[tuple, Reading] = {}
+        self._courses: dict[tuple[str, ...], pd.DataFrame] = {}
 
     def describe(
         self,
@@ -117,15 +118,14 @@ class Study:
 
     def visits(self, diagnoses: Sequence[str]) -> pd.DataFrame:
         """Every visit of these people, with or without a scan, in order."""
-        people = dict.fromkeys(person for person, _ in self._visits)
-        pairs = [(person, visit) for person in people for visit in person.visits]
-        if (key := ("visits", *diagnoses)) not in self._readings:
-            self._readings[key] = self._read("diagnosis", pairs, True, diagnoses)
-        scans = {visit: scan for scan, visit in self.tables.visits.items()}
-        named = [scans.get(visit) or Scan(person.subject, visit.session) for person, visit in pairs]
-        return _identifiers(named).assign(
-            years=[visit.years for _, visit in pairs], diagnosis=self._readings[key].values
-        )
+        if (asked := tuple(diagnoses)) not in self._courses:
+            people = dict.fromkeys(person for person, _ in self._visits)
+            pairs = [(person, visit) for person in people for visit in person.visits]
+            scans = {visit: scan for scan, visit in self.tables.visits.items()}
+            named = _identifiers([scans.get(visit) or Scan(person.subject, visit.session) for person, visit in pairs])
+            found = self._read("diagnosis", pairs, True, diagnoses).values
+            self._courses[asked] = named.assign(years=[visit.years for _, visit in pairs], diagnosis=found)
+        return self._courses[asked].copy()
 
     def _check_names(self, names: Sequence[str], forgiving: bool) -> list[str]:
         for name in names:

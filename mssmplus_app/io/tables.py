@@ -28,6 +28,7 @@ KEPT_AS_TEXT = re.compile(r"""^=?"(.*)"$|^'(.*)'$|^'(?=\d)""")  # how spreadshee
 PLAIN = dict.fromkeys(map(ord, "\ufeff\u200b")) | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 DELIMITERS = "\t,;|"
 MAX_BYTES, MAX_LINES, MAX_COLUMNS, MAX_TITLE_LINES = 64 * 2**20, 200_000, 20_000, 30
+MANY_CELLS = 4_000_000  # beyond this, equal texts share their memory, which costs time
 
 
 class Header(NamedTuple):
@@ -118,9 +119,9 @@ def read_table(path: Path, identifiers: Sequence[str], lines: Sequence[str] | No
             + remedy
             * (PERSON[0] in identifiers)
         )
-    table = Table(path, header)
+    table, is_huge = Table(path, header), len(lines) * header.width > MANY_CELLS
     for line, texts in _records(path, lines, header):
-        row = Row(table, line, tuple(map(sys.intern, texts)))  # a wide table repeats most of its texts
+        row = Row(table, line, tuple(map(sys.intern, texts) if is_huge else texts))
         row.identifier = row.text(header.identifier)
         if column_key(row.identifier) == header.identifier:  # tables joined end to end
             _require_same_header(row)
