@@ -18,6 +18,7 @@ def main() -> None:
     run("statistics_speed.py", fsaverage)
     run("training_speed.py", fsaverage)
     run("every_function.py", fsaverage)
+    run("tables.py")
     run("every_command.py")
     if data := os.environ.get("REAL_DATA"):
         run("participant.py", data)
