@@ -13,9 +13,8 @@ from torch import Tensor
 
 from mssmplus_app.features import FAMILIES, FeatureSet
 from mssmplus_app.models.classifier import Classifier
-from mssmplus_app.models.folds import FoldSums
+from mssmplus_app.models.folds import FoldSums, Normalizer, Standardizer
 from mssmplus_app.models.networks import build_network
-from mssmplus_app.models.normalizer import Normalizer, Standardizer
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.recipes import MODELS, NETWORKS, WITH_BASELINE, Recipe, reads_scans
 from mssmplus_app.stats.design import Design
@@ -78,6 +77,7 @@ class ModelSpec:
         if self.fuses and self.reads_maps:
             sizes = [1, *(len(FAMILIES[family].maps) for family in self.feature_set.families)]
             mixing = torch.block_diag(*(torch.full((size, 1), 1 / size) for size in sizes))
+            mixing = mixing if NETWORKS[self.alone.model].is_transformer else mixing[:, :1]  # others read the PLS score
         if self.is_network:
             network = build_network(self.alone.model, patches, self.recipe, 1 if mixing is None else mixing.shape[1])
         return Classifier(shape, network, mixing, self.recipe.limit * (VERTEX_TAILS if self.by_vertex else 1))

@@ -19,9 +19,8 @@ from mssmplus_app.models import costs
 from mssmplus_app.models.chain import Chain, ModelSpec
 from mssmplus_app.models.devices import describe_device, expects_gpu, on_device, require_device
 from mssmplus_app.models.evaluation import group_means, prediction_table
-from mssmplus_app.models.folds import FitRules, FoldSums, Split, cross_validation, gather_folds
+from mssmplus_app.models.folds import FitRules, FoldSums, Normalizer, Split, cross_validation, gather_folds
 from mssmplus_app.models.learning import fit_chain
-from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.patches import DEFAULT_COUNTS, Patches
 from mssmplus_app.models.recipes import MODELS, Config, reads_scans
 from mssmplus_app.models.training import has_fast_bfloat16

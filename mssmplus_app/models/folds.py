@@ -1,4 +1,4 @@
-"""Who trains and who is tested in each fold, and the sums that one pass over the features gathers for all folds."""
+"""Who trains and who is tested in each fold, and what one pass over the features fits and sums for all folds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,12 +10,11 @@ import pandas as pd
 import torch
 
 from mssmplus_app.features import FeatureSet
-from mssmplus_app.models.normalizer import Normalizer
 from mssmplus_app.models.outcomes import OUTCOMES, Outcome
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.stats.design import Design, HeldEqual, age_design, least_squares_projector
 from mssmplus_app.stats.harmonization import ComBat
-from mssmplus_app.stats.residuals import as_rows, row_sums
+from mssmplus_app.stats.residuals import add_residuals, as_rows, row_sums
 from mssmplus_app.stats.streaming import Features, blocks, reads
 from mssmplus_app.stats.tensors import inverse_spread, own_threads
 
@@ -120,6 +119,50 @@ class FitRules:
             return None
         column = max(levels, key=lambda name: len(levels[name]))
         return pd.factorize(people[column], use_na_sentinel=False)[0]
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """The first links of the chain, which treat each map at each vertex alone: harmonise, correct for age, scale."""
+
+    feature_set: FeatureSet
+    combat: ComBat | None
+    age: Design
+    coefficients: torch.Tensor  # (n_vertices, n_maps, 1 + degree): the training people's level, and the age model
+    scale: torch.Tensor  # (n_vertices, n_maps): 1 / standard deviation, or 0 where nothing varies
+
+    def applied_to(self, people: pd.DataFrame) -> "Standardizer":
+        basis = as_rows(self.age.matrix(people, intercept=True))
+        return Standardizer(self, self.combat.corrector(people) if self.combat else lambda _, values: values, basis)
+
+    def of_set(self, feature_set: FeatureSet) -> "Normalizer":
+        if feature_set == self.feature_set:
+            return self
+        maps = feature_set.positions_in(self.feature_set)
+        combat = self.combat.of_maps(maps) if self.combat else None
+        return Normalizer(feature_set, combat, self.age, self.coefficients[:, maps], self.scale[:, maps])
+
+
+@dataclass(frozen=True)
+class Standardizer:
+    """A normalizer for certain people, whose diagnosis it never reads. Values are (n_vertices, n_maps, n_people)."""
+
+    normalizer: Normalizer
+    harmonize: Callable[[slice, torch.Tensor], torch.Tensor]
+    basis: np.ndarray  # (1 + degree, n_people), of the age model
+
+    def __call__(self, span: slice, harmonized: torch.Tensor) -> torch.Tensor:
+        standard, count = torch.zeros(harmonized.shape), len(harmonized)
+        self.add(standard, span, harmonized, np.arange(count), np.ones(count, np.float32))
+        return standard
+
+    def add(
+        self, totals: torch.Tensor, span: slice, harmonized: torch.Tensor, places: np.ndarray, shares: np.ndarray
+    ) -> None:
+        """Add a share of each vertex's standardised values to ``totals`` at its place."""
+        coefficients, scale = self.normalizer.coefficients[span].contiguous(), self.normalizer.scale[span].numpy()
+        values, factors = harmonized.contiguous().numpy(), np.ascontiguousarray(scale * shares[:, None])
+        add_residuals(values, coefficients.numpy(), self.basis, factors, totals.numpy(), places)
 
 
 @dataclass(frozen=True)
@@ -243,8 +286,6 @@ def _fit_combat(features: Features, people: pd.DataFrame, rows: np.ndarray, prot
         return None
     labels = people["label"].to_numpy(float)
     # Only biology is kept: a covariate such as vendor would protect the very differences between sites.
-    biology = [name for name in ("age", "sex") if name in people and name != protocol.batch]
-    if "age" in biology and np.array_equal(people["age"].to_numpy(float, na_value=np.nan)[rows], labels[rows]):
-        biology.remove("age")  # it is the outcome, which must not be read of a person who is scored
+    biology = tuple(name for name in ("age", "sex") if name in people and name != protocol.batch)
     centred = people.assign(label=labels - labels[rows][protocol.kind.typical(labels[rows])].mean())
-    return ComBat.fit(features, centred, rows, protocol.batch, protocol.design(people.iloc[rows], tuple(biology)))
+    return ComBat.fit(features, centred, rows, protocol.batch, protocol.design(people.iloc[rows], biology))

@@ -19,8 +19,7 @@ from mssmplus_app.messages import InputError
 from mssmplus_app.models.card import MODEL_FORMAT_VERSION, describe_model
 from mssmplus_app.models.chain import Chain, Effects, ModelSpec, TableModel
 from mssmplus_app.models.ensemble import Ensemble
-from mssmplus_app.models.folds import FitRules
-from mssmplus_app.models.normalizer import Normalizer
+from mssmplus_app.models.folds import FitRules, Normalizer
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.models.recipes import PLAIN, Recipe
 from mssmplus_app.stats.design import Design
