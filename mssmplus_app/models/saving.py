@@ -29,7 +29,7 @@ T = TypeVar("T")
 COMBAT_TENSORS = ("coefficients", "spread", "shifts", "gains")
 PATCH_ARRAYS = ("labels", "members", "regions")
 # The keys that a recipe of format 1 or 2 lacks. Those models had no limit, so theirs is beyond any sound scan.
-EARLIER_RECIPE = replace(PLAIN, limit=8.0)
+EARLIER_RECIPE = replace(PLAIN, limit=20.0)
 
 
 def save_model(model: Ensemble, folder: Path) -> None:
