@@ -24,6 +24,7 @@ from mssmplus_app.io.template import Template
 from mssmplus_app.messages import Exit, progress
 from mssmplus_app.models.card import mismatch
 from mssmplus_app.models.trained import TrainedModel, load_model
+from mssmplus_app.models.trainers import Trainers
 from mssmplus_app.options import Sources
 from mssmplus_app.reports.participant import PREDICTION_RECORD, write_report
 from mssmplus_app.reports.patient import write_patient_section
@@ -70,12 +71,12 @@ class ScoreTask:
         table = cohort.census(model.feature_set, model.columns, categories=model.text_columns).table
         table = table.set_index(table["scan"].to_numpy())
         weights = cache(lambda: stack.enter_context(model.opened(cohort)))
-        trainers = fingerprint(model.trainers(cohort))
-        jobs = []
+        trainers = model.trainers(cohort)
+        shared, jobs = fingerprint(model.digest, model.folder.name, trainers), []
         for scan in self.scans:
             row = table.loc[[scan.name]]
-            digest = fingerprint(model.digest, model.folder.name, trainers, row.to_json(orient="records"))
-            write = partial(_write, model, weights, cohort, row)
+            digest = fingerprint(shared, row.to_json(orient="records"))
+            write = partial(_write, model, weights, trainers, cohort, row)
             jobs.append(prediction_job(scan, self.settings, self.template.space, digest, write))
         return jobs
 
@@ -93,6 +94,7 @@ class ScoreTask:
 def _write(
     model: TrainedModel,
     weights: Callable[[], "Ensemble"],
+    trainers: Trainers,
     cohort: Cohort,
     row: pd.DataFrame,
     folder: Path,
@@ -109,7 +111,7 @@ def _write(
         else:
             from mssmplus_app.models.assessment import Explanation, assess
 
-            row = model.prepare(cohort, row)
+            row = model.prepare(cohort, row, trainers)
             explanation = Explanation.of(weights(), model.features(cohort, row)[:], row)
             result |= assess(weights(), row, explanation.scores).assign(trained=row["trained"]).to_dict("records")[0]
             _write_explanation(explanation, folder, f"{scan.name}_")

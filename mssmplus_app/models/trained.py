@@ -134,7 +134,7 @@ class TrainedModel:
         prevalence = ModelOptions(prevalence=prevalence).prevalence
         question = _read_every_visit(self.ask(source, **options))
         cohort, is_change = question.cohort, question.options.change
-        visits = self.prepare(cohort, question.scans if is_change else question.table[question.roles.eligible])
+        visits = self.prepare(cohort, question.scans if is_change else question.eligible, self.trainers(cohort))
         scans = _by_person(visits) if is_change else visits
         features = question.features(self.feature_set) if is_change else self.features(cohort, scans)
         parts = []
@@ -274,7 +274,7 @@ class TrainedModel:
     def trainers(self, cohort: Cohort) -> Trainers:
         return Trainers.find(self.folder, self.card["TrainedOn"], cohort.sources.output_dir)
 
-    def prepare(self, cohort: Cohort, scans: pd.DataFrame) -> pd.DataFrame:
+    def prepare(self, cohort: Cohort, scans: pd.DataFrame, trainers: Trainers) -> pd.DataFrame:
         """Rows of a cohort's table, whose features are in the store, as the model and ``assess`` read them."""
         spelt = {column_key(name): name for name in scans}
         scans = scans.assign(**{name: scans[spelt[column_key(name)]] for name in self.columns})
@@ -286,7 +286,7 @@ class TrainedModel:
         return scans.assign(
             **{name: as_levels(scans[name]) for name in SCANNER_COLUMNS},
             filled_share=[max(map(np.mean, own)) for own in masks],
-            trained=scans["participant_id"].isin(self.trainers(cohort).among(cohort, scans["scan"], self.feature_set)),
+            trained=scans["participant_id"].isin(trainers.among(cohort, scans["scan"], self.feature_set)),
         )
 
 
