@@ -32,7 +32,7 @@ def clinic(template, tmp_path_factory):
         ["thickness", "sulc", "gwcflair"],
     )
     cohort = mp.load_cohort(root / "lab", root / "features", "thickness+sulc", nprocs=1)
-    for name, question in (("groups", {}), ("number", {"outcome": "MMSE", "features": "gwcflair"})):
+    for name, question in (("groups", {}), ("number", {"outcome": "MMSE"}), ("flair", {"features": "gwcflair"})):
         mp.cross_validate(cohort, models="linear", baseline="none", **question).save(root / name)
     write_dataset(root / "bids", Scenario(people=2, case_share=0.5, effect=2, visits=3, seed=32), ["FLAIR"])
     assert score(root, "groups") == Exit.OK
@@ -97,13 +97,16 @@ def test_the_page_has_a_trajectory_fits_a_phone_and_labels_its_sheets(clinic, vi
     assert len(sheets) > 2 and all(scans.idxmax() in sheet and "Printed 20" in sheet for sheet in sheets)
 
 
-def test_a_number_has_its_own_words_and_replaces_the_earlier_score(clinic):
-    shutil.copytree(clinic / "out", clinic / "again")
-    assert score(clinic, "number", "--participant-label", "001", output="again") == Exit.OK
-    text = " ".join(read_page(clinic / "again/sub-001.html").select_one(".patient").get_text().split())
+@pytest.mark.parametrize(
+    ("model", "present", "absent"),
+    [("number", "The model puts MMSE between", "probability"), ("flair", "Red means less contrast", "Thickness")],
+)
+def test_another_kind_of_model_has_its_own_words_and_replaces_the_earlier_score(clinic, model, present, absent):
+    shutil.copytree(clinic / "out", clinic / f"{model}-out")
+    assert score(clinic, model, "--participant-label", "001", output=f"{model}-out") == Exit.OK
+    text = " ".join(read_page(clinic / f"{model}-out/sub-001.html").select_one(".patient").get_text().split())
 
-    assert "The model puts MMSE between" in text and "probability" not in text
-    assert "FLAIR contrast" in text and "Red means less contrast" in text
+    assert present in text and absent not in text
 
 
 def test_a_failed_scan_gets_a_reason_and_no_score(clinic):
