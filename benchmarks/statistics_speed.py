@@ -1,14 +1,17 @@
 """Permutations, TFCE, smoothing and PLS on one fsaverage hemisphere, beside MNE, tfce, SciPy and scikit-learn.
 
-The part ``mixed_model`` runs only if it is named, and needs BrainStat, which is no dependency of the project.
+The part ``mixed_model`` runs only if it is named. BrainStat needs NumPy 1, so install it in another environment,
+and set ``BRAINSTAT_PYTHON`` to that one's Python.
 """
 
 import argparse
+import os
+import subprocess
+import tempfile
 from pathlib import Path
 
 import mne
 import numpy as np
-import pandas as pd
 import tfce
 import torch
 from scipy import sparse
@@ -29,6 +32,17 @@ RNG = np.random.default_rng(0)
 MSSMPLUS = FeatureSet.parse("mssmplus")
 FOUR_SETS = {name: FeatureSet.parse(name).positions_in(MSSMPLUS) for name in ("thickness", "gwc", "mssm", "mssmplus")}
 Row = tuple[str, str, float, float]
+BRAINSTAT = """
+import sys, time, numpy, pandas
+from brainstat.stats.SLM import SLM
+from brainstat.stats.terms import FixedEffect, MixedEffect
+
+scans, person, years, case = numpy.load(sys.argv[1]).values()
+fixed, started = pandas.DataFrame({"years": years, "case": case, "change": years * case}), time.perf_counter()
+model = FixedEffect(fixed) + MixedEffect(pandas.Series(person.astype(str)), name_ran="person")
+SLM(model, fixed["change"].to_numpy()).fit(scans.T)
+print(time.perf_counter() - started)
+"""
 
 
 def smoothing(side: Hemisphere, smoother: Smoother, steps: int) -> Row:
@@ -164,16 +178,14 @@ def questions(side: Hemisphere, smoother: Smoother, people: int = 500) -> list[R
 
 def mixed_model(side: Hemisphere, smoother: Smoother, people: int = 500, visits: int = 4) -> list[Row]:
     """BrainStat fits a random intercept for each person, once. Both start from the same smoothed maps in memory."""
-    from brainstat.stats.SLM import SLM
-    from brainstat.stats.terms import FixedEffect, MixedEffect
-
     person, years = np.divmod(np.arange(people * visits), visits)
     scans, case = noise(side, smoother, len(person)) + noise(side, smoother, people)[:, person], person % 2
-    fixed = pd.DataFrame({"years": years, "case": case, "change": years * case})
 
-    def theirs() -> None:
-        model = FixedEffect(fixed) + MixedEffect(pd.Series([f"p{each}" for each in person]), name_ran="person")
-        SLM(model, fixed["change"].to_numpy()).fit(scans.T)
+    def theirs() -> float:
+        with tempfile.NamedTemporaryFile(suffix=".npz") as file:
+            np.savez(file.name, scans, person, years, case)
+            said = subprocess.check_output([os.environ["BRAINSTAT_PYTHON"], "-c", BRAINSTAT, file.name])
+        return float(said.split()[-1])
 
     def ours() -> None:
         times = years - years.mean()
@@ -183,7 +195,7 @@ def mixed_model(side: Hemisphere, smoother: Smoother, people: int = 500, visits:
         PermutationTest(case[::visits], weights=weights).run([compressed(side, smoother, slopes)], {"one": [0]})
 
     work = f"Change in one map with 10,000 permutations, {people} people with {visits} visits"
-    return [(work, "one fit of BrainStat's mixed model", seconds(theirs), seconds(ours))]
+    return [(work, "one fit of BrainStat's mixed model", theirs(), seconds(ours))]
 
 
 PARTS = {
