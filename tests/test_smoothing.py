@@ -45,5 +45,5 @@ def test_a_mask_of_zeros_and_ones_is_a_mask(kind):
 
 @pytest.mark.parametrize(("mask", "steps"), [([0, 1, 2, 3], 1), ([1, 1, 1], 1), ([1] * 4, -1), ([1] * 4, 1.5)])
 def test_indices_a_short_mask_and_odd_steps_are_refused(mask, steps):
-    with pytest.raises(ValueError, match="must be"):
+    with pytest.raises(ValueError, match="must"):
         Smoother(sparse.eye_array(4, k=1), mask, steps)

@@ -30,7 +30,7 @@ Columns = dict[str, np.ndarray]  # what is kept of one feature set, vertex after
 
 @dataclass(frozen=True)
 class Surface:
-    """Smoothed maps on one mesh.
+    """Smoothed maps on one mesh. `PermutationTest` has an example.
 
     Parameters
     ----------

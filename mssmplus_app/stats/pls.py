@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from mssmplus_app.stats.design import least_squares_projector
 from mssmplus_app.stats.streaming import Features, blocks
@@ -26,11 +27,32 @@ def pls_weights(covariances: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.normalize(covariances, dim=1, eps=1e-20)
 
 
-def pls_scores(features: Features, labels: np.ndarray) -> np.ndarray:
-    """Scores (n_vertices, n_people) of the very people that the weights are fitted on.
+def pls_scores(features: Features, labels: ArrayLike) -> np.ndarray:
+    """The scores of the very people that the weights are fitted on.
 
     They separate the groups even in pure noise, so they are no input to a test or a classifier.
+
+    Parameters
+    ----------
+    features : shape (n_vertices, n_maps, n_people)
+    labels : shape (n_people,)
+        1 for cases and 0 for controls, or any number.
+
+    Returns
+    -------
+    ndarray, shape (n_vertices, n_people)
+
+    Examples
+    --------
+    >>> pls_scores(np.array([[[3.0, 2.0, 1.0]]]), [0, 0, 1]).round(3).tolist()
+    [[-1.0, 0.0, 1.0]]
     """
+    labels = np.asarray(labels, float)
+    if len(features.shape) != 3 or labels.shape != features.shape[2:] or not np.isfinite(labels).all():
+        raise ValueError(
+            "features must have the shape (vertices, maps, people), and labels a finite number for each person, "
+            f"but their shapes are {features.shape} and {labels.shape}"
+        )
     n = len(labels)
     contrast, scores = as_float32(label_contrast(labels, np.ones(n))), torch.empty(features.shape[0], 1, n)
     centred = torch.empty(0)  # reused, since fresh memory would cost as much as the arithmetic

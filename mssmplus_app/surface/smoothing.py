@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
+from mssmplus_app.surface.mesh import check_mask
 from mssmplus_app.surface.vectors import aligned_zeros, load, store, zeros
 from mssmplus_app.threads import given_threads, in_threads
 
@@ -63,12 +64,11 @@ class Smoother:
     """
 
     def __init__(self, adjacency: sparse.csr_array, mask: ArrayLike, steps: int) -> None:
-        mask, adjacency = np.asarray(mask), sparse.csr_array(adjacency).astype(bool)
-        if adjacency.shape != mask.shape * 2 or not np.isin(mask, (0, 1)).all():
-            raise ValueError(f"mask must be True or False for each of the {adjacency.shape[0]:,} vertices")
+        adjacency = sparse.csr_array(adjacency).astype(bool)
+        mask = check_mask(mask, adjacency.shape[0], "mask")
         if steps < 0 or steps != int(steps):
             raise ValueError(f"steps must be a whole number of 0 or more, not {steps}")
-        mask, steps, adjacency = mask.astype(bool), int(steps), adjacency + adjacency.T
+        steps, adjacency = int(steps), adjacency + adjacency.T
         graph = sparse.csr_array(adjacency[mask][:, mask] + sparse.eye_array(int(mask.sum()), dtype=bool))
         order = reverse_cuthill_mckee(graph, symmetric_mode=True) if mask.any() else np.empty(0, int)
         graph = graph[order][:, order]  # neighbours now lie close in memory

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mssmplus_app.surface.mesh import check_points
 from mssmplus_app.surface.smoothing import Smoother
 from mssmplus_app.threads import given_threads, in_threads
 
@@ -58,9 +59,7 @@ def smooth_tiles(smoothers: Sequence[Smoother], points: np.ndarray, n_people: in
     >>> len(compress(smoother(np.ones((512, 200))), tiles)) < 100
     True
     """
-    points = np.asarray(points)
-    if points.shape[1:] != (3,) or not smoothers:
-        raise ValueError(f"tiles need a smoother and points of shape (n_vertices, 3), not {points.shape}")
+    points = check_points(points, "points")
     most = min(PROBES - SPARE_PROBES, n_people * TILE_SIZE // (n_people + TILE_SIZE))
     if most < 100:  # finding the patterns would take longer than they save
         return plain_tiles(len(points))
