@@ -36,7 +36,7 @@ GROUP = {
 
 def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
     simulation = Simulation(
-        demo_template(), Scenario(people=people, mci_share=0.35, visits=4, sites=6, seed=seed, world=seed)
+        demo_template(), Scenario(people=people, mci_share=0.4, converters=0.6, visits=4, sites=6, seed=seed, world=seed)
     )
     write_cohort(simulation, folder / "bids", folder / "output", volumes=True)
     model, scans = folder / "output/group/default/models/mssmplus_sv-vit", people // 10

@@ -17,8 +17,8 @@ MODEL = '    "tiny": Model("Tiny net", "tiny:tiny"),\n'
 NETWORK = """from torch import nn
 
 
-def tiny(patches, recipe):
-    return nn.Sequential(nn.Flatten(), nn.Linear(len(patches), 1), nn.Flatten(0))
+def tiny(patches, recipe, channels):
+    return nn.Sequential(nn.Flatten(), nn.Linear(len(patches) * channels, 1), nn.Flatten(0))
 """
 SECTION = '    ("Greeting", "cohort.tsv", lambda results: iter([Text("Hello")])),\n'
 

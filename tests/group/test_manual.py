@@ -33,7 +33,7 @@ def test_the_tutorial(tmp_path, monkeypatch):
 
 
 def test_the_other_questions(make_lab, tmp_path, monkeypatch, no_report):
-    lab = make_lab(["thickness"], people=120, mci_share=0.35, visits=5, effect=3, yearly_change=0.4)
+    lab = make_lab(["thickness"], people=150, mci_share=0.4, converters=0.6, visits=5, effect=3, yearly_change=0.4)
     monkeypatch.chdir(tmp_path)
     Path("study").symlink_to(lab.bids)
     Path("out").symlink_to(lab.output)

@@ -127,14 +127,15 @@ def test_unusable_scans_are_named_and_left_out(lab):
     cohort = results.table("cohort").set_index("participant_id")
 
     causes = [
-        "duplicate of sub-001",
+        "conflict: duplicates with different diagnoses",
+        "conflict: duplicates with different diagnoses",
         "damaged",
         "no thickness",
         "no valid value",
         "contrast is inverted",
         "10,242 values",
     ]
-    assert [cause in reason for cause, reason in zip(causes, cohort.reason.dropna(), strict=True)] == [True] * 6
+    assert [cause in reason for cause, reason in zip(causes, cohort.reason.dropna(), strict=True)] == [True] * 7
     assert set(results.table("classification/predictions").participant_id) == set(
         cohort.query("role == 'analysis'").index
     )
@@ -156,11 +157,17 @@ def test_features_that_were_made_differently_are_refused(lab, capsys, first, sec
     assert message in capsys.readouterr().err
 
 
-def test_a_version_that_differs_by_diagnosis_is_a_warning(lab):
-    for row in lab.simulation.people.itertuples():
-        describe(lab, row.participant_id[4:], FreeSurferVersion="6.0.0" if row.diagnosis == "AD" else "7.4.1")
+def test_software_that_differs_by_diagnosis_is_held_equal_and_a_warning(lab, capsys):
+    cases = lab.simulation.people.query("diagnosis == 'AD'").participant_id.tolist()
+    for label in lab.simulation.people.participant_id:
+        describe(lab, label[4:], FreeSurferVersion="6.0.0" if label in cases else "7.4.1")
+    assert lab.run(*QUICK) == Exit.BAD_DATA
+    assert "software alone tells the two groups apart" in capsys.readouterr().err
+
+    for label in cases[:6]:
+        describe(lab, label[4:], FreeSurferVersion="7.4.1")
     facts = json.loads((lab.results(*QUICK).folder / "analysis.json").read_text())
-    assert "6.0.0: 16 cases, 0 controls" in facts["warnings"][0]
+    assert "6.0.0: 10 cases, 0 controls" in facts["warnings"][0] and "software" in facts["covariates"]
 
 
 def test_sites_of_any_size_can_be_harmonised(make_lab):
@@ -168,7 +175,7 @@ def test_sites_of_any_size_can_be_harmonised(make_lab):
     lab.write_people(lab.simulation.people.assign(site=[2] * 40 + [11] * 3 + [941]))
     results = lab.results(*QUICK, "--harmonize", "site")
     assert results.table("classification/predictions").probability.between(0, 1).all()
-    assert "site 11, 941" in (results.folder / "analysis.json").read_text()
+    assert "in some or all folds: 11, 941" in (results.folder / "analysis.json").read_text()
 
 
 def test_a_dry_run_writes_nothing(lab, capsys):
