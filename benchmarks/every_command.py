@@ -35,9 +35,8 @@ GROUP = {
 
 
 def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
-    simulation = Simulation(
-        demo_template(), Scenario(people=people, mci_share=0.4, converters=0.6, visits=4, sites=6, seed=seed, world=seed)
-    )
+    scenario = Scenario(people=people, mci_share=0.4, converters=0.6, visits=4, sites=6, seed=seed, world=seed)
+    simulation = Simulation(demo_template(), scenario)
     write_cohort(simulation, folder / "bids", folder / "output", volumes=True)
     model, scans = folder / "output/group/default/models/mssmplus_sv-vit", people // 10
     for number, (work, options) in enumerate(GROUP.items()):

@@ -124,7 +124,7 @@ def _design_warnings(question: Question) -> Iterator[str]:
     versions = pd.crosstab(question.people["freesurfer_version"].fillna("unknown"), groups)
     if len(versions) > 1 and chi2_contingency(versions).pvalue < 0.05:
         counts = "; ".join(f"{name}: {row.cases} cases, {row.controls} controls" for name, row in versions.iterrows())
-        yield f"The FreeSurfer version differs by diagnosis ({counts}). Unless it is held equal, it may pass as disease."
+        yield f"The FreeSurfer version differs by diagnosis ({counts}). If not held equal, it may pass as disease."
 
 
 def _mark_optimistic(folder: Path) -> None:
