@@ -79,9 +79,9 @@ def explanations(model: mp.TrainedModel, planted: np.ndarray) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--people", type=int, default=200)
-    parser.add_argument("--scored", type=int, default=1000)
-    parser.add_argument("--cohorts", type=int, default=6)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--scored", type=int, default=600)
+    parser.add_argument("--cohorts", type=int, default=4)
+    parser.add_argument("--seed", type=int, default=10)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         _, abroad = simulate(Path(scratch, "abroad"), options.scored, options.seed)

@@ -42,7 +42,7 @@ serve_downloads() {
 build() {
   buildah build --quiet --layers --pull-never --target "$1" --tag "localhost/mssmplus:$1" -v "$kept/downloads:/mnt:ro" \
     --build-arg BASE=localhost/base --build-arg FREESURFER_URL="http://127.0.0.1:$port/freesurfer.tar.gz" \
-    --build-arg FREESURFER_SHA256="$checksum" --build-arg PIP_NO_INDEX=1 --build-arg PIP_FIND_LINKS=/mnt "$source"
+    --build-arg FREESURFER_SHA256="$checksum" --build-arg PIP_NO_INDEX=1 --build-arg PIP_FIND_LINKS=/mnt context
 }
 
 check_buildah() {
@@ -76,6 +76,7 @@ check_apptainer() {
     done'
 }
 
+mkdir context && git -C "$source" archive HEAD | tar -x -C context # both images get the last commit
 make_base
 make_downloads
 serve_downloads

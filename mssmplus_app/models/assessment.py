@@ -48,7 +48,7 @@ def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame
 
 
 def _probability_range(card: Mapping[str, Any], scores: Scores) -> np.ndarray:
-    """(n, 2): a 95% interval for the share of cases among people with each score.
+    """(n, 2): where the share of cases among people with each score may lie.
 
     The calibration rests on a limited cohort, so its level and its slope are uncertain. Calibrated log odds grow in
     proportion to the groups' distance, whose interval follows from the AUROC's. The mean of the folds has an error too.
@@ -56,7 +56,8 @@ def _probability_range(card: Mapping[str, Any], scores: Scores) -> np.ndarray:
     population, tested, logits = card["Population"], card["CrossValidation"], scores.reading.logits
     areas = np.array([tested.get(name, default) for name, default in (("auroc_low", 0), ("auroc", 0.5))])
     least, distance = ndtri(areas.clip(0.5, BEST_AUROC))
-    slope_error = (1 - least / distance) / Z_95 if distance else 1
+    # The calibration judged single folds, each trained without a part of the cohort. Their mean knows that much more.
+    slope_error = np.hypot(1 - least / distance, 1 / len(scores.by_fold)) / Z_95 if distance else 1
     level_variance = 1 / (population["People"] * max(tested.get("brier", 0.25), LEAST_BRIER))
     folds = logit(scores.by_fold.clip(1e-15, 1 - 1e-15))
     evidence = logits - logit(population["CaseShare"])
