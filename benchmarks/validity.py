@@ -317,6 +317,12 @@ def fusion(seeds: range) -> str:
         people, surfaces = painted.people, [Surface(smoother(painted.features(MSSM)), adjacency, areas)]
         for title, columns, options, scales in (
             ("Version 0.2.0's defaults", ["age", "sex"], {"randomization": "permute"}, None),
+            (
+                "Its test, with today's defaults",
+                ["age", "sex", "site"],
+                {"randomization": "permute"},
+                MSSM.balancing_scales,
+            ),
             ("Clusters", ["age", "sex", "site"], {}, MSSM.balancing_scales),
             ("TFCE", ["age", "sex", "site"], {"correction": "tfce"}, MSSM.balancing_scales),
         ):

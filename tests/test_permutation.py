@@ -209,12 +209,19 @@ def test_noisier_cases_give_no_more_clusters_than_stated(rng, cases, where, expe
     assert unguarded > 0.15
 
 
-def test_one_wild_scan_does_not_hide_an_effect(cohort):
+def test_one_wild_scan_does_not_hide_an_effect(cohort, rng):
     values, labels, _ = cohort
     clean = run(values, labels).logp[:40].mean()
-    values[..., -1] += 30
+    values[..., -1] += 30 * sheet(rng)[..., 0]
     assert run(values, labels).logp[:40].mean() > 0.75 * clean
-    assert run(values, labels, randomization="permute").logp[:40].mean() < 0.1 * clean
+    assert run(values, labels, randomization="permute").logp[:40].mean() < 0.4 * clean
+
+
+def test_a_widespread_effect_keeps_its_power_when_noise_is_one_factor_a_person(rng):
+    labels = np.arange(200) % 2
+    values = 0.3 * sheet(rng, 1, 200) + rng.normal(size=200) + 0.8 * labels
+    ours, by_t = (run(values, labels, permutations=999, randomization=how).logp.mean() for how in ("auto", "permute"))
+    assert ours == pytest.approx(by_t, rel=0.15)
 
 
 def test_tiny_sites_cost_only_the_people_who_have_no_one_to_be_compared_with(rng):

@@ -80,15 +80,21 @@ class Labellings:
             centred *= self._roots
         return _without(centred, self._nuisance), mean[..., 0] * values.shape[-1] ** 0.5
 
-    def equalizer(self, squares: np.ndarray) -> Callable[[torch.Tensor], torch.Tensor]:
+    def equalizer(
+        self, count: np.ndarray, sums: np.ndarray, squares: np.ndarray
+    ) -> Callable[[torch.Tensor], torch.Tensor]:
         """A function that scales residuals (n_rows, n_maps, n_people) so that everyone's noise has one size.
 
-        ``squares`` (n_maps, n_people) are the residuals' sums of squares. The covariates are fitted again to the scaled
-        maps. Otherwise the noisiest people's pull on the first fit would come back as a difference from the others.
+        The arguments (n_maps, n_people) are the residuals' sums over a surface. A size is taken around the person's own
+        mean. That mean is most of the variance of contrast, and scaling it away would weaken a widespread effect.
+
+        The covariates are fitted again to the scaled maps. Otherwise the noisiest people's pull on the first fit would
+        come back as a difference from the others.
         """
         nuisance = self._nuisance.numpy().astype(np.float64)
         free = np.maximum(1 - (nuisance**2).sum(1), 0)  # 0 for someone who is fitted exactly, such as a site's only one
-        variances = (squares + 1e-3 * squares.mean(1, keepdims=True) + 1e-30) / (free + 1e-3)
+        least = 0.01 * squares.mean(1, keepdims=True) + 1e-30  # maps that vary by their mean alone are not scaled
+        variances = np.maximum(squares - sums**2 / np.maximum(count, 1), 0) / (free + 1e-3) + least
         gains = (variances.mean(1, keepdims=True) / variances) ** 0.5
         refits = [(as_float32(own), as_float32(np.linalg.qr(own[:, None] * nuisance)[0])) for own in gains]
 

@@ -276,7 +276,7 @@ class _SurfaceTest:
         self.moments: dict[int, tuple[Moments, Moments]] = {}  # as they are and as tested, by a tile's first row
         self.equalize: Callable[[torch.Tensor], torch.Tensor] | None = None
         if self.design.randomization != "permute":
-            self.equalize = self.design.equalizer(np.sum(list(in_threads(self._squares, tiles)), axis=0, dtype=float))
+            self.equalize = self.design.equalizer(*np.sum(list(in_threads(self._sums, tiles)), axis=0, dtype=float))
 
     def clustered(self, p: float, advance: Callable[[int], object]) -> list[Columns]:
         by_tile = []
@@ -321,12 +321,15 @@ class _SurfaceTest:
         usable = self.surface.usable
         return residuals, levels, np.asarray(True if usable is None else usable[tile.vertices], bool)
 
-    def _squares(self, tile: Tile) -> np.ndarray:
-        """(n_maps, n_people). A basis is orthonormal, so the rows have the sum of squares of the vertices."""
+    def _sums(self, tile: Tile) -> np.ndarray:
+        """(3, n_maps, n_people): the count, the sum and the sum of squares of the residuals at usable vertices."""
         residuals, _, usable = self._residuals(tile)
-        if tile.basis is None and not usable.all():
-            residuals[torch.from_numpy(~usable)] = 0
-        return residuals.square_().sum(0).numpy()
+        counted = as_tensor(np.broadcast_to(usable, (len(tile.vertices), residuals.shape[1])))
+        # A basis is orthonormal, so its rows have the sum of squares of the vertices.
+        rows = counted if tile.basis is None else as_tensor(tile.basis).T @ counted
+        sums = (weighted := residuals * rows[..., None]).sum(0)
+        squares = (weighted if tile.basis is None else residuals).square_().sum(0)
+        return torch.stack([counted.sum(0)[:, None].expand_as(sums), sums, squares]).numpy()
 
     def _read(self, tile: Tile) -> tuple[torch.Tensor, Moments]:
         """A tile's residuals and moments, as they are tested."""
