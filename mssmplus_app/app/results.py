@@ -129,7 +129,7 @@ def _design_warnings(question: Question) -> Iterator[str]:
 
 def _mark_optimistic(folder: Path) -> None:
     """On top of each table of results. As a column's name, it travels with the table and breaks no reader."""
-    for path in folder.glob("*/**/*.tsv"):
+    for path in set(folder.glob("*/**/*.tsv")) - set(folder.glob("regions/*")):  # no PLS has touched those
         header, *rows = path.read_text("utf-8").splitlines()
         lines = [f"{header}\toptimistic", *(f"{row}\t{OPTIMISTIC}" for row in rows)]
         path.write_text("\n".join(lines) + "\n", "utf-8")
