@@ -33,9 +33,9 @@ class Recipe:
     mlp: int = 48
     dropout: float = 0.0
 
-    learning_rate: float = 5e-3
+    learning_rate: float = 3e-3
     weight_decay: float = 0.01
-    batch_size: int = 32
+    batch_size: int = 20
     tokens_per_step: int = 32  # a training step reads so many, drawn at random; 0 for all
     epochs: int = 15
     patience: int = 5
