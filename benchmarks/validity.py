@@ -283,7 +283,7 @@ def false_findings(seeds: range) -> str:
 
 
 def power(seeds: range) -> str:
-    """Groups have equal spread. Version 0.2.0 is told of the sites, so that only the test differs."""
+    """Groups have equal spread. Version 0.2.0 is told of the sites, but does not balance the families."""
     rows = []
     for number, (name, (make, size)) in enumerate(PLANTED.items()):
         for seed in seeds[: len(seeds) // 2]:
