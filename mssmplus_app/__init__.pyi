@@ -25,4 +25,5 @@ from .models.trained import load_model as load_model
 from .models.vendors import compare_vendors as compare_vendors
 from .reports.figures import plot_map as plot_map
 
+__all__: list[str]
 __version__: str

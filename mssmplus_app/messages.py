@@ -4,9 +4,10 @@ import sys
 import time
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 
 class Exit(IntEnum):
@@ -40,15 +41,18 @@ def count(n: int, noun: str, plural: str = "") -> str:
     return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
 
 
-class Bar(tqdm):
-    def close(self) -> None:
-        """Leave the time taken in a log, even if the bar was never due to be drawn."""
-        self.last_print_t = time.time()
-        super().close()
-
-
-def progress(items: Iterable[Any] | None, title: str, total: int | None = None) -> tqdm:
+def progress(items: Iterable[Any] | None, title: str, total: int | None = None) -> "tqdm":
     """A bar that stays hidden for quick work, and is redrawn rarely when it goes to a log file."""
+    from tqdm import tqdm  # --help waits for no library
+
+    class Bar(tqdm):
+        monitor_interval = 0  # or each such class would start a thread
+
+        def close(self) -> None:
+            """Leave the time taken in a log, even if the bar was never due to be drawn."""
+            self.last_print_t = time.time()
+            super().close()
+
     interval_s = 0.3 if sys.stderr.isatty() else 30
     layout = "{desc}: {percentage:3.0f}% |{bar:24}| {n_fmt}/{total_fmt}, {elapsed} so far, {remaining} left"
     return Bar(
@@ -58,7 +62,7 @@ def progress(items: Iterable[Any] | None, title: str, total: int | None = None) 
         disable=total == 1,
         delay=2,
         mininterval=interval_s,
-        maxinterval=60,
+        miniters=1,
         smoothing=0,
         bar_format=layout,
     )

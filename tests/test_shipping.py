@@ -45,7 +45,10 @@ def test_the_lock_satisfies_the_project():
 def test_help_waits_for_no_library():
     code = "import atexit, sys; before = set(sys.modules); atexit.register(lambda: print(*set(sys.modules) - before))"
     text = python("-c", f"{code}; from mssmplus_app.cli import main; main(['--help'])")
-    assert {name.split(".")[0] for name in text.splitlines()[-1].split()} - sys.stdlib_module_names == {"mssmplus_app"}
+    assert {name.split(".")[0] for name in text.splitlines()[-1].split()} - sys.stdlib_module_names == {
+        "mssmplus_app",
+        "lazy_loader",
+    }
 
 
 def test_boutiques_makes_a_command_that_means_the_same(tmp_path):

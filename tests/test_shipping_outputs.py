@@ -68,7 +68,7 @@ def giftis(output, person):
     files = [*(output / person).rglob("*.gii"), *(output / "group").rglob("*.gii")]
     kinds = {"thickness", "sulc", "curv", "morph", "prediction", "dseg", "statmap"}
     assert {path.name.split(".")[0].split("_")[-1] for path in files} >= kinds
-    return files
+    return [path for path in files if not path.name.endswith(".surf.gii")]  # maps.spec has a test of its own
 
 
 def validator_errors(folder):
@@ -179,6 +179,7 @@ def test_brainlife_reconstructs_a_t1w_input(brainlife, bids, person, expected, t
     stand_in = tmp_path / "home/recon-all"
     stand_in.write_text(f"#!{sys.executable}\n{(ROOT / 'tests/participant/stand_in_recon_all.py').read_text()}")
     stand_in.chmod(0o755)
+    stand_in.with_name("build-stamp.txt").write_text("freesurfer-linux-ubuntu22_x86_64-7.4.1-20230614-7eb8460")
     variables = {"STAND_IN_SOURCE": bids / "derivatives/freesurfer" / person, "STAND_IN_CALLS": os.devnull}
     status, _ = brainlife(config, FREESURFER_LICENSE="the stand-in asks only for a file", **variables)
     assert status == 0 and features(tmp_path / "output") == expected

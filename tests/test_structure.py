@@ -17,7 +17,7 @@ MODEL = '    "tiny": Model("Tiny net", "tiny:tiny"),\n'
 NETWORK = """from torch import nn
 
 
-def tiny(patches, recipe, channels):
+def tiny(patches, recipe, channels=1):
     return nn.Sequential(nn.Flatten(), nn.Linear(len(patches) * channels, 1), nn.Flatten(0))
 """
 SECTION = '    ("Greeting", "cohort.tsv", lambda results: iter([Text("Hello")])),\n'

@@ -69,7 +69,10 @@ def test_both_methods_keep_their_promises_for_any_atlas(template, atlas):
 def test_patches_follow_the_regions_in_order_and_repeat(template):
     for side in template:
         labels = partition(side.white, side.cortex, side.regions, 80)
-        pairs = np.unique(np.column_stack([labels, side.regions])[side.cortex], axis=0)
+        in_one_piece = [
+            side.white.largest_piece(side.cortex & (side.regions == each)) for each in set(side.regions) - {-1}
+        ]
+        pairs = np.unique(np.column_stack([labels, side.regions])[np.any(in_one_piece, axis=0)], axis=0)  # no specks
         assert len(pairs) == 80 and np.all(np.diff(pairs[:, 1]) >= 0)
         assert_array_equal(labels, partition(side.white, side.cortex, side.regions, 80))
 

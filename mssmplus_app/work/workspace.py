@@ -9,7 +9,7 @@ import time
 import traceback
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future, as_completed
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -180,6 +180,7 @@ class LocalPool:
                     failure = future.result()
                     self._go_on(running.pop(future), failure, waiting)
         finally:
+            _await_handover(running)
             pool.shutdown(kill_workers=bool(running))
         return list(running.values())
 
@@ -195,6 +196,13 @@ def limited_to(threads: int) -> Iterator[None]:
     finally:
         del os.environ["OMP_NUM_THREADS"]
         os.environ.update({"OMP_NUM_THREADS": inherited} if inherited else {})
+
+
+def _await_handover(futures: Collection[Future]) -> None:
+    """loky's own thread fails with a traceback if the pool is killed while a step is still on its way to a worker."""
+    deadline = time.monotonic() + 2
+    while not all(each.running() or each.done() for each in futures) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _start_worker(parent: int) -> None:

@@ -125,7 +125,9 @@ def test_change_gives_each_groups_mean_and_a_row_for_each_visit(make_lab):
     cohort = mp.load_cohort(lab.bids, lab.output, "thickness", nprocs=1)
     effect = mp.map_effect(cohort, change=True, covariates="none", **QUICK)
     question, vertex = effect.question, np.abs(effect.get_map("t")).argmax()
-    scans = question.scans.merge(cohort.scans[["scan"]].assign(y=cohort.get_map("thickness")[:, vertex]))
+    scans = question.scans.merge(
+        cohort.scans[["participant_id", "session_id"]].assign(y=cohort.get_map("thickness")[:, vertex])
+    )
     slopes = [np.polyfit(own["years"], own["y"], 1)[0] for _, own in scans.groupby("participant_id", sort=False)]
     fit = smf.wls("slope ~ label", question.people.assign(slope=slopes), weights=question.weights).fit()
 

@@ -160,7 +160,7 @@ def test_the_first_screen_is_honest_about_nothing_found(full, template, tmp_path
 
 
 def test_outliers_and_failed_scans_come_with_their_reasons(full, template, tmp_path):
-    assert "No scan could be compared" in full.text("#quality") or "None of the" in full.text("#quality")
+    assert "No scan could be compared" in full.text("#quality") or "no outlier among" in full.text("#quality")
     quality = full.read("quality").assign(quality="passed", SurfaceHoles=lambda table: 5 + table.index % 20)
     quality.loc[[0, 6], "SurfaceHoles"], quality.loc[0, "quality"] = 400, "failed"
     quality = find_outliers(quality)

@@ -12,6 +12,6 @@ from mssmplus_app.models.recipes import NETWORKS, Recipe
 
 
 def build_network(name: str, patches: Patches, recipe: Recipe, channels: int = 1) -> nn.Module:
-    """Only the transformers that read supervertices take several channels."""
+    """A network that reads supervertices takes the number of ``channels`` as a third argument, which defaults to 1."""
     build = resolve_name(f"{__name__}.{NETWORKS[name].network}")
     return build(patches, recipe, channels) if channels > 1 else build(patches, recipe)

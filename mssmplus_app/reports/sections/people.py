@@ -101,7 +101,7 @@ def quality(results: Results) -> Blocks:
     if not judged:
         yield Text(f"No scan could be compared with the others: that needs {LEAST_SCANS} scans with quality figures.")
     elif outliers.empty:
-        yield Text(f"None of the {judged:,} scans that could be compared with others is an outlier.")
+        yield Text(f"There is no outlier among the {judged:,} scans that could be compared with others.")
     else:
         yield _outliers(outliers, judged)
     if figures := [name for name in FIGURE_TITLES if name in table and table[name].notna().any()]:
