@@ -50,7 +50,7 @@ def test_a_surface_in_two_pieces_is_refused(globe):
 
 @pytest.mark.parametrize("scale", [0.04, 40_000, np.nan])
 def test_a_surface_of_absurd_size_is_refused(globe, scale):
-    with pytest.raises(ValueError, match="no hemisphere|must be finite"):
+    with pytest.raises(ValueError, match=r"no hemisphere|must be finite"):
         local_gyrification(Mesh(globe.coordinates * scale, globe.faces))
 
 

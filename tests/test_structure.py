@@ -47,7 +47,8 @@ from mssmplus_app import cli
 from mssmplus_app.demo import cli as demo
 assert demo.main("bids --people 20 --effect 3".split()) == 0
 assert cli.main("bids out participant --space fsaverage5 --nprocs 1".split()) == 0
-assert cli.main("bids out group --features thickness+area --models tiny --permutations 99 --nprocs 1".split()) == 0
+options = "--features thickness+area --models tiny --baseline none --permutations 99 --nprocs 1"
+assert cli.main(f"bids out group {options}".split()) == 0
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
