@@ -29,7 +29,7 @@ from mssmplus_app.models.evaluation import Evaluation, prediction_table
 from mssmplus_app.models.folds import FitRules, FoldSums, Split, cross_validation, gather_folds
 from mssmplus_app.models.learning import fit_chain
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import MODELS, NETWORKS, Recipe
+from mssmplus_app.recipes import MODELS, NETWORKS, Recipe
 
 MSSM, THICKNESS = FeatureSet.parse("mssm"), FeatureSet.parse("thickness")
 CATEGORIES = ("sex", "site", "field_strength")
@@ -81,7 +81,7 @@ class Trial:
 
     @property
     def rules(self) -> FitRules:
-        return self.folds[0].protocol
+        return self.folds[0].rules
 
     @property
     def tested(self) -> pd.DataFrame:

@@ -33,6 +33,15 @@ GROUP = {
     "`group --model`, every visit": "--model {model}",
 }
 
+# The default run's analyses, with a work folder of their own.
+FROM_PYTHON = """
+import sys, mssmplus_app as mp
+cohort = mp.load_cohort(*sys.argv[1:3], ["mssmplus", "thickness"], work_dir=sys.argv[3])
+question = mp.ask(cohort)
+for analysis in (mp.map_effect, mp.cross_validate, mp.tabulate_regions):
+    analysis(question).save(sys.argv[3])
+"""
+
 
 def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
     scenario = Scenario(people=people, mci_share=0.4, converters=0.6, visits=4, sites=6, seed=seed, world=seed)
@@ -41,6 +50,8 @@ def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
     model, scans = folder / "output/group/default/models/mssmplus_sv-vit", people // 10
     for number, (work, options) in enumerate(GROUP.items()):
         yield work, group_level(folder, f"--name run{number} {options.format(model=model)}")
+    paths = (folder / name for name in ("bids", "output", "python"))
+    yield "The default analyses from Python, without a report", command("-c", FROM_PYTHON, *paths, program="python")
     participant = folder / "demo", folder / "scans", "participant", "--space", "fsaverage5"
     yield "`mssmplus-demo`, a tenth of the people", command(folder / "demo", "--people", scans, program="mssmplus-demo")
     yield "`participant` on those", command(*participant)

@@ -1,16 +1,20 @@
 """The functions of docs/python.md that have no peer in statistics_speed.py, on a small and a large input."""
 
 import argparse
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import matplotlib.figure
 import numpy as np
 import pandas as pd
 from scipy.spatial.transform import Rotation
 from simulated import demo_template
 from timing import duration, markdown, seconds
 
-from mssmplus_app.demo.simulation import Scenario, draw_people
+import mssmplus_app as mp
+from mssmplus_app.demo.feature_files import write_cohort
+from mssmplus_app.demo.simulation import Scenario, Simulation, draw_people
 from mssmplus_app.io.template import Hemisphere, load_template
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.design import Design, HeldEqual
@@ -68,6 +72,37 @@ def on_people(count: int) -> dict[str, Callable]:
     }
 
 
+def on_a_study(folder: Path, people: int) -> dict[str, Callable]:
+    """On fsaverage5. every_command.py times the analyses, which keep their results and so cannot be run twice here."""
+    paths, template = (folder / "bids", folder / "output"), demo_template()
+    write_cohort(Simulation(template, Scenario(people=people, sites=6, seed=808, world=808)), *paths, volumes=True)
+    cohort = mp.load_cohort(*paths)
+    mp.cross_validate(cohort, models="sv-vit").save(folder)
+    scans, thickness = cohort.scans, cohort.get_map("thickness")
+    X, y = pd.DataFrame(thickness).assign(age=scans.age, site=scans.site), scans.diagnosis
+    both = np.hstack([thickness, cohort.get_map("sulc")])
+
+    def plot() -> None:
+        figure = matplotlib.figure.Figure()
+        mp.plot_map(thickness[0], template, surface="inflated", axes=figure.add_subplot())
+        figure.savefig(folder / "map.png")
+
+    return {
+        "`load_cohort`, and its `scans`": lambda: mp.load_cohort(*paths).scans,
+        "`ask`": lambda: mp.ask(cohort, outcome="MMSE"),
+        "`Cohort.get_map`": lambda: cohort.get_map("thickness"),
+        "`tabulate_regions`": lambda: mp.tabulate_regions(cohort),
+        "`load_model`, and `predict`": lambda: mp.load_model(folder / "models/mssmplus_sv-vit").predict(cohort),
+        "`Harmonizer`, one map": lambda: mp.Harmonizer().fit_transform(X, y),
+        "`AgeCorrector`, one map": lambda: mp.AgeCorrector().fit_transform(X.drop(columns="site"), y),
+        "`VertexPLS`, two maps": lambda: mp.VertexPLS(2).fit_transform(both, y),
+        "`SurfaceClassifier.fit`, `sv-vit`": lambda: mp.SurfaceClassifier("sv-vit", template=template).fit(X, y),
+        "`SurfaceRegressor.fit`, `linear`": lambda: mp.SurfaceRegressor(template=template).fit(X, scans.MMSE),
+        "`to_surface_image` of everyone": lambda: mp.to_surface_image(thickness, template),
+        "`plot_map`, saved as a PNG file": plot,
+    }
+
+
 def table(columns: dict[str, dict[str, Callable]]) -> str:
     times = {
         size: {name: duration(seconds(work, warm_up=True)) for name, work in calls.items()}
@@ -82,6 +117,8 @@ def main() -> None:
     large = load_template("fsaverage", parser.parse_args().fsaverage).hemispheres[1]
     meshes = {"10,242 vertices": on_a_mesh(demo_template().hemispheres[1], 80), "163,842": on_a_mesh(large, 1280)}
     print(table(meshes), table({"90 people": on_people(90), "1,800": on_people(1800)}), sep="\n\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        print("\n" + table({f"{n:,} people": on_a_study(Path(scratch, str(n)), n) for n in (90, 900)}))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from mssmplus_app.features import FeatureSet
 from mssmplus_app.io.template import load_template
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import PUBLISHED, Recipe
 from mssmplus_app.models.training import Examples, make_optimizer, step
+from mssmplus_app.recipes import PUBLISHED, Recipe
 
 BATCH = 16
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from mssmplus_app.messages import Exit, InputError
 
 SPACES = {"fsaverage": 163842, "fsaverage6": 40962, "fsaverage5": 10242}  # vertices in a hemisphere
+SIDES = {"L": "left", "R": "right"}
 GRAY_FRACTIONS = (0.2, 0.4, 0.6, 0.8)
 WHITE_DEPTHS_MM = (0.5, 1.0)
 DEPTHS = tuple(
@@ -42,6 +43,11 @@ class Family:
         """The title as it stands within a sentence."""
         first = self.title.split()[0]
         return self.title.lower() if first[1:].islower() and not first[1].isdigit() else self.title
+
+    @property
+    def middle_map(self) -> str:
+        """The map that stands for the family on a page: for contrast, one from the middle of the cortex."""
+        return self.maps[len(self.maps) // 2]
 
     def match_arrays(self, names: Sequence[str]) -> list[str] | None:
         """Which of a file's arrays holds each of the maps, or None if that cannot be told."""

@@ -19,8 +19,8 @@ from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.folds import FitRules, cross_validation, gather_folds
 from mssmplus_app.models.learning import fit_chain
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import NETWORKS, Config
-from mssmplus_app.models.saving import load_model
+from mssmplus_app.models.saving import load_ensemble
+from mssmplus_app.recipes import NETWORKS, Config
 from mssmplus_app.work.workspace import Workspace
 
 CASES = {name: (name, False) for name in NETWORKS} | {"published sv-vit": ("sv-vit", True)}
@@ -49,7 +49,7 @@ def gaps_on_the_stand_in(template):
         fit.chain.classifier.cpu()
         gaps[case] = gap(fit.tested, fit.chain.read(features[..., splits[0].test], people.iloc[splits[0].test]))
     for folder in SAMPLES:
-        models = [load_model(folder, template, device) for device in (DEVICE, "cpu")]
+        models = [load_ensemble(folder, template, device) for device in (DEVICE, "cpu")]
         values = np.random.default_rng(0).normal(
             1, 0.1, (template.n_cortex, len(models[0].method.feature_set.maps), 16)
         )

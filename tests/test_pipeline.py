@@ -18,11 +18,11 @@ from mssmplus_app.models.folds import FitRules, Split, cross_validation, gather_
 from mssmplus_app.models.learning import fit_chain
 from mssmplus_app.models.networks import build_network
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import MODELS, PUBLISHED, Config, Recipe
+from mssmplus_app.recipes import MODELS, PUBLISHED, Config, Recipe
 from mssmplus_app.stats.design import logistic_fit
 
 SET = FeatureSet.parse("thickness+sulc+curv")
-PROTOCOL = FitRules(("age", "sex", "vendor"), ("sex", "vendor"))
+RULES = FitRules(("age", "sex", "vendor"), ("sex", "vendor"))
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +47,8 @@ def small(template):
     return cohort(template, people=60)[1:]
 
 
-def fit(model, features, people, split, patches, protocol=PROTOCOL, feature_set=SET, **changes):
-    fold = gather_folds(features, feature_set, people, [split], protocol, patches)[0]
+def fit(model, features, people, split, patches, rules=RULES, feature_set=SET, **changes):
+    fold = gather_folds(features, feature_set, people, [split], rules, patches)[0]
     method = ModelSpec(model, feature_set, replace(Config().recipe(model), **changes))
     return fit_chain(method, fold, features, people, patches)
 
@@ -64,15 +64,15 @@ def auroc(fitted, people, split):
 def test_nothing_fitted_has_seen_a_test_person(small, patches, model, changes):
     features, people, (split, *_) = small
     people = people.assign(hippocampus=np.cos(np.arange(60)) - people.label)
-    protocol = replace(PROTOCOL, batch="vendor", baseline=("hippocampus",))
+    rules = replace(RULES, batch="vendor", baseline=("hippocampus",))
     changes = changes | {"epochs": 1, "depth": 2}
-    fitted = fit(model, features, people, split, patches, protocol, **changes)
+    fitted = fit(model, features, people, split, patches, rules, **changes)
 
     other_features, other_people, changed = features.copy(), people.copy(), split.test[1:]
     other_people.loc[split.test, "label"] = 1 - people.label[split.test]
     other_people.loc[changed, ["age", "sex", "vendor", "hippocampus"]] = 30.0, "F", "Canon", 9.0
     other_features[..., changed] *= 3
-    other = fit(model, other_features, other_people, split, patches, protocol, **changes)
+    other = fit(model, other_features, other_people, split, patches, rules, **changes)
 
     assert other.tested.logits[0] == fitted.tested.logits[0]
     assert str(other.baseline) == str(fitted.baseline)
@@ -102,7 +102,7 @@ def test_an_independent_reference_alone_sets_the_age_slope(small, patches):
     features, people, (split, *_) = small
     reference = split.train[people.label[split.train] == 0][:10]
     split = replace(split, train=np.setdiff1d(split.train, reference), reference=reference)
-    normalizer = gather_folds(features, SET, people, [split], PROTOCOL, patches)[0].normalizer
+    normalizer = gather_folds(features, SET, people, [split], RULES, patches)[0].normalizer
     slope = np.polyfit(people.age[reference], features[9, 0, reference], 1)[0]
     assert normalizer.coefficients[9, 0, 1] / people.age[reference].std() == pytest.approx(slope, rel=1e-3)
 
@@ -264,10 +264,10 @@ def test_a_wrong_config_names_its_fault(tmp_path, text, cause):
 
 def test_folds_that_share_a_pass_equal_those_gathered_alone(small, patches, monkeypatch):
     features, people, splits = small
-    alone = gather_folds(features, SET, people, splits[2:3], PROTOCOL, patches)[0]
+    alone = gather_folds(features, SET, people, splits[2:3], RULES, patches)[0]
     monkeypatch.setattr("mssmplus_app.stats.streaming.READ_VALUES", 10**6)
     stored = type("Stored", (), {"shape": features.shape, "__getitem__": lambda _, span: features[span]})()
-    shared = gather_folds(stored, SET, people, splits, PROTOCOL, patches)[2]
+    shared = gather_folds(stored, SET, people, splits, RULES, patches)[2]
     assert_allclose(shared.patch_means, alone.patch_means, atol=1e-5)
     assert_allclose(shared.covariances, alone.covariances, atol=1e-6)
 

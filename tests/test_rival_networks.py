@@ -20,7 +20,7 @@ from mssmplus_app.models.networks.rivals import (
     spline_convolution,
 )
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import NETWORKS
+from mssmplus_app.recipes import NETWORKS
 from mssmplus_app.surface.icosphere import Icosphere
 
 RIVALS = ["sit", "spiralnet", "splinecnn", "hgnn"]

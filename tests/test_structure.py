@@ -39,7 +39,7 @@ def add_line(path, line, before):
 def test_a_family_a_network_and_a_section_each_take_one_line(tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / "mssmplus_app")
     add_line(package / "features.py", FAMILY, '    "lgi": ')
-    add_line(package / "models/recipes.py", MODEL, '    "linear": ')
+    add_line(package / "recipes.py", MODEL, '    "linear": ')
     add_line(package / "reports/group.py", SECTION, '    ("Methods", ')
     (package / "models/networks/tiny.py").write_text(NETWORK)
     script = """

@@ -12,8 +12,8 @@ from mssmplus_app import __version__
 from mssmplus_app.app.settings import ANALYSES, DEFAULT_ANALYSES, Settings
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.messages import Exit, InputError
-from mssmplus_app.models.recipes import MODELS
 from mssmplus_app.options import DEFAULT_MODELS, Choice, Number, existing_file, existing_folder
+from mssmplus_app.recipes import MODELS
 
 LEVELS = {"participant": "participant", "subject": "participant", "group": "group", "dataset": "group"}
 FIELDS = {each.name: each for each in fields(Settings)}
@@ -168,8 +168,8 @@ def _analysis_options(add: Add) -> None:
     add("--name", "folder of this analysis (default: made from the question, such as ADvsCN)")
     add("--analyses", f"any of {', '.join(ANALYSES)} (default: {' '.join(DEFAULT_ANALYSES)})", "ANALYSIS")
     add("--features", f"mssmplus, mssm, or families joined by + from {', '.join(FAMILIES)}", "SET")
-    add("--covariates", "columns that are held equal, or none (default: age, sex and vendor, where they are known "
-        "and vary)", "COLUMN")
+    add("--covariates", "columns that are held equal, or none (default: age, sex, vendor, site, field strength and "
+        "software, where they are known and vary)", "COLUMN")
     add("--age-degree", "polynomial degree of the age model and the age covariate; 0 uses no age model and a linear "
         "covariate", "N")
     add("--harmonize", "remove differences between the values of this column with ComBat", "COLUMN")

@@ -15,8 +15,8 @@ from mssmplus_app.cohort.cohort import Cohort
 from mssmplus_app.cohort.question import Question
 from mssmplus_app.features import FeatureSet, union
 from mssmplus_app.messages import Exit, InputError
-from mssmplus_app.models.recipes import Config
 from mssmplus_app.options import MapOptions, ModelOptions, Options, QuestionOptions, RegionOptions, Sources
+from mssmplus_app.recipes import Config
 from mssmplus_app.work.resources import PARENT_GB, Cost, describe, free_disk_gb
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mssmplus_app.surface.quality import CHECKS
+from mssmplus_app.surface.quality import CHECKS, MAD_TO_SD
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,7 +60,7 @@ def compare_scans(figures: Mapping[str, Any], groupings: Sequence[Sequence[str]]
             gaps[rows] = values[rows] - _medians(values[rows])
             peers[rows], sizes[rows] = str(group), _medians(np.abs(gaps[rows]))
     # A small group's own spread is often too small by chance, so that of all scans is a floor.
-    spreads = 1.4826 * np.maximum(sizes, _medians(np.abs(gaps)))
+    spreads = MAD_TO_SD * np.maximum(sizes, _medians(np.abs(gaps)))
     trifles = [_trifle(name, usual) for name, usual in zip(figures, _medians(values), strict=True)]
     return Standings(list(figures), peers.tolist(), gaps / np.maximum(spreads, trifles))
 

@@ -1,6 +1,5 @@
 """One permutation test of all feature sets, as a job."""
 
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from mssmplus_app.features import FAMILIES, FeatureSet, union
 from mssmplus_app.io.template import Hemisphere, Template
 from mssmplus_app.messages import progress
 from mssmplus_app.options import MapOptions, QuestionOptions
+from mssmplus_app.recipes import Config
 from mssmplus_app.stats.design import age_design
 from mssmplus_app.stats.permutation import TFCE_BYTES, GroupMap, PermutationTest, Surface
 from mssmplus_app.stats.pls import PublishedScores
@@ -28,6 +28,7 @@ from mssmplus_app.work.torch_jobs import load_result, save_result, use_given_thr
 from mssmplus_app.work.workspace import Workspace, limited_to
 
 HALF_PAGE_BYTES = 1.6e8  # one hemisphere of the store's largest page
+MAPS_AT_ONCE = 32  # so few that the allocator reuses their memory
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class EffectTest:
         """Of a question that has been read."""
         asked, people, needed = question.options, question.people, union(question.feature_sets)
         rows = np.flatnonzero((people["role"] == "analysis") | (not asked.published))
-        balanced = _balances_families(options) and not asked.published
+        balanced = Config.read(options.config, published=asked.published).balances_maps
         where = question.cohort.workspace, question.cohort.template, question.features(needed), question.missing(needed)
         design = question.tested[rows], question.held_equal[rows], question.weights
         return cls(options, asked, *where, people, rows, *design, balanced)
@@ -121,9 +122,6 @@ class EffectTest:
         return PublishedScores(surface.features, sets, labels, basis, reference, self.rows)
 
 
-MAPS_AT_ONCE = 32  # so few that the allocator reuses their memory
-
-
 def usable_vertices(features: StoredFeatures, missing: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """For each family, the cortex vertices that have a value in every scan and are not the same in all."""
     return {family: ~_constant(features, family) & ~missing[family] for family in features.feature_set.families}
@@ -179,11 +177,6 @@ def smoothed(
     by_map = [usable[family] for family in features.feature_set.families for _ in FAMILIES[family].maps]
     stored = replace(features, pages=pages, n_vertices=tiles[-1].rows.stop)
     return Surface(stored, side.cortex_adjacency, side.areas_mm2[side.cortex], tiles, np.column_stack(by_map))
-
-
-def _balances_families(options: MapOptions) -> bool:
-    sections = tomllib.loads(options.config.read_text("utf-8-sig")) if options.config else {}
-    return sections.get("maps", {}).get("balance_families", True)
 
 
 @dataclass(frozen=True)

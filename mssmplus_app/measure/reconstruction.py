@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mssmplus_app.features import FAMILIES, SPACES
+from mssmplus_app.features import FAMILIES, SIDES, SPACES
 from mssmplus_app.io import formats
 from mssmplus_app.io.freesurfer import FOR_RESAMPLING, Reconstruction
 from mssmplus_app.io.surface_maps import to_surface_image
@@ -25,7 +25,6 @@ from mssmplus_app.threads import given_threads, in_threads
 if TYPE_CHECKING:
     from nilearn.surface import SurfaceImage
 
-SIDES = {"L": "left", "R": "right"}
 Measures = dict[str, dict[str, Measure]]  # by family and hemisphere
 
 

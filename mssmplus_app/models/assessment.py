@@ -11,9 +11,10 @@ from scipy.special import expit, logit, ndtri
 
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.models.card import AGE_STEP, SEEN, beats_chance, novelties
-from mssmplus_app.models.classifier import MAD_TO_SD
 from mssmplus_app.models.ensemble import Ensemble, Scores, family_distances
 from mssmplus_app.models.patches import by_region
+from mssmplus_app.stats.metrics import Z_95
+from mssmplus_app.surface.quality import MAD_TO_SD
 
 UNCHECKED = "quality is unchecked"
 CLEAR_ODDS = 2.0  # a conclusion needs a probability of 2/3 or 1/3
@@ -21,7 +22,6 @@ FAULTY_SD = 8.0  # a supervertex so far from the controls, and from the rest of 
 MOST_INVALID_SHARE = 0.02
 FAR_YEARS = 10  # beyond the training ages
 REGIONS_NAMED = 6
-Z_95 = 1.96
 BEST_AUROC, LEAST_BRIER = 0.999, 0.02  # a cohort without one error still leaves some doubt
 
 
@@ -30,7 +30,7 @@ def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame
 
     ``scans`` have the columns that the model reads, and ``quality``, ``filled_share`` and ``trained``.
     """
-    column, is_number = model.protocol.kind.column, scores.interval is not None
+    column, is_number = model.rules.kind.column, scores.interval is not None
     faults = _faults(model, scans["filled_share"].to_numpy(), scores.deviations)
     youngest, oldest = model.card["Population"]["AgeRange"] or (-np.inf, np.inf)
     ages = scans["age"].to_numpy(float)  # their caution is among the others
@@ -94,7 +94,7 @@ def _faults(model: Ensemble, filled_shares: np.ndarray, deviations: np.ndarray) 
 
 
 def _cautions(model: Ensemble, scan: Mapping[Any, Any]) -> Iterator[str]:
-    population, batch = model.card["Population"], model.protocol.batch
+    population, batch = model.card["Population"], model.rules.batch
     if scan["trained"]:
         yield SEEN
     yield from novelties(population, scan)
@@ -150,22 +150,15 @@ class Explanation:
         so with that a z-score is a lower bound.
         """
         model, patches = self.model, self.model.patches
-        shares = np.eye(len(patches.region_names))[patches.regions].T * patches.sizes
-        shares /= shares.sum(1, keepdims=True)
-        spreads = _inverse(model.control_scale.numpy())
+        shares, spreads = patches.region_shares, _inverse(model.control_scale.numpy())
         scale = _inverse(shares @ spreads) if model.region_scale is None else model.region_scale.numpy()
         z = (shares @ (self.scores.deviations[0] * spreads) * scale)[pd.unique(patches.regions)]
         columns = {f"z_{name}": own for name, own in zip(model.method.feature_set.maps, z.T, strict=True)}
         return by_region(self.supervertices).assign(**columns, z_is_lower_bound=model.region_scale is None)
 
-    @staticmethod
-    def shown_map(family: str) -> str:
-        """The map that stands for a family on a page: for contrast, one from the middle of the cortex."""
-        return FAMILIES[family].maps[len(FAMILIES[family].maps) // 2]
-
     def deviating(self, family: str) -> pd.DataFrame:
-        """The regions beyond the controls' usual range in the family's shown map, furthest first."""
-        regions = self.regions.rename(columns={f"z_{self.shown_map(family)}": "z"})
+        """The regions beyond the controls' usual range in the family's middle map, furthest first."""
+        regions = self.regions.rename(columns={f"z_{FAMILIES[family].middle_map}": "z"})
         return regions[regions["z"].abs() > Z_95].sort_values("z", key=abs, ascending=False)
 
     @property
@@ -183,7 +176,7 @@ class Explanation:
             rest = reading.logits[0] - typical - from_columns - named["attribution"].sum()
             rows += [("others", str(len(regions) - len(named)), rest)]
         if reading.from_columns is not None:
-            table = self.model.pipelines[0].table
+            table = self.model.chains[0].table
             rows += [("columns", ", ".join(table.effects.design.columns) if table else "", from_columns)]
         steps = pd.DataFrame(rows, columns=["kind", "name", "step"])
         ends = typical + steps["step"].cumsum()

@@ -73,7 +73,7 @@ def _require_keys(folder: Path, saved: Mapping[str, Any], keys: Mapping[str, Any
 
 def _upgrade(saved: dict[str, Any]) -> None:
     """Formats 1 and 2 always compared two groups at one visit."""
-    card, protocol = saved["Card"], saved["Protocol"]
+    card, rules = saved["Card"], saved["Protocol"]
     population, groups = card["Population"], card["Population"]["Groups"] or ()
     if saved["FormatVersion"] == 1:  # it trained on all tokens, and does not name its cohort
         saved["Recipe"]["tokens_per_step"], card["TrainedOn"] = 0, []
@@ -81,7 +81,7 @@ def _upgrade(saved: dict[str, Any]) -> None:
     card["Question"] = {"option": "groups", "kind": "classes", "name": " and ".join(groups), "groups": groups} | plain
     card["Options"] = {"groups": groups, "change": False}
     population |= {"People": population.get("Cases", 0) + population.get("Controls", 0), "UsualAges": None}
-    saved["Columns"] = protocol["covariates"] if saved["Model"] == "covariates" else []
+    saved["Columns"] = rules["covariates"] if saved["Model"] == "covariates" else []
 
 
 def make_card(question: Question, feature_set: FeatureSet, results: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from mssmplus_app.models.classifier import Classifier
 from mssmplus_app.models.folds import FoldSums, Normalizer, Standardizer
 from mssmplus_app.models.networks import build_network
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import MODELS, NETWORKS, WITH_BASELINE, Recipe, reads_scans
+from mssmplus_app.recipes import MODELS, NETWORKS, WITH_BASELINE, Recipe, reads_scans
 from mssmplus_app.stats.design import Design
 from mssmplus_app.stats.harmonization import MIN_SITE_SIZE
 from mssmplus_app.stats.pls import pls_weights

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from mssmplus_app.stats.streaming import spans
+from mssmplus_app.surface.quality import MAD_TO_SD
 
 PEOPLE_AT_ONCE = 16
-MAD_TO_SD = 1.4826
 
 
 class Classifier(nn.Module):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mssmplus_app.models.chain import ModelSpec
-from mssmplus_app.models.recipes import NETWORKS
+from mssmplus_app.recipes import NETWORKS
 from mssmplus_app.work.resources import GB, PROCESS_GB, Cost, Resources
 
 STREAMING_GB = 0.5  # the blocks on their way through

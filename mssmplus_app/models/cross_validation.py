@@ -138,7 +138,7 @@ class CrossValidation:
 
     @cached_property
     def warnings(self) -> list[str]:
-        rules, (n, balanced), found = self.experiment.protocol, self.metrics[["n", "n_balanced"]].iloc[0], []
+        rules, (n, balanced), found = self.experiment.rules, self.metrics[["n", "n_balanced"]].iloc[0], []
         if balanced < n / 2:
             found.append(
                 f"Few people can be compared once the covariates ({', '.join(rules.covariates)}) are held equal: the "
@@ -178,7 +178,7 @@ class CrossValidation:
                 held_out.append(_score_holdout(question, model))
         if held_out:
             people, predictions = question.people.iloc[question.rows("holdout")], pd.concat(held_out)
-            judged = can_evaluate(people["label"], experiment.protocol.outcome)
+            judged = can_evaluate(people["label"], experiment.rules.outcome)
             write_evaluation(folder / "holdout", predictions, self._evaluate(predictions, people) if judged else None)
 
     def _evaluate(self, predictions: pd.DataFrame, people: pd.DataFrame) -> Evaluation:
@@ -210,10 +210,10 @@ def write_training(folder: Path, experiment: Experiment, methods: Sequence[Model
 def _ensemble(experiment: Experiment, method: ModelSpec, results: dict) -> Ensemble:
     question, splits = experiment.setup.question, experiment.splits
     card = make_card(question, method.feature_set, results)
-    pipelines = [experiment.pipeline(method, split) for split in splits]
+    chains = [experiment.chain(method, split) for split in splits]
     means = torch.cat([experiment.fold(split).means_of(method.feature_set, split.test) for split in splits], dim=2)
     labels = experiment.tested["label"].to_numpy()
-    return Ensemble.of(pipelines, experiment.protocol, means, experiment.logits(method), labels, card)
+    return Ensemble.of(chains, experiment.rules, means, experiment.logits(method), labels, card)
 
 
 def _score_holdout(question: Question, model: Ensemble) -> pd.DataFrame:
@@ -222,7 +222,7 @@ def _score_holdout(question: Question, model: Ensemble) -> pd.DataFrame:
     features, tables = question.features(model.method.feature_set), []
     for batch in spans(len(rows), PEOPLE_AT_ONCE):
         scores = model.score(features.of_people(rows[batch]), people.iloc[batch], explain=False)
-        tables.append(prediction_table(model.method, people.iloc[batch], scores.probabilities, model.protocol.outcome))
+        tables.append(prediction_table(model.method, people.iloc[batch], scores.probabilities, model.rules.outcome))
         if scores.interval is not None:
             tables[-1][["prediction_low", "prediction_high"]] = scores.interval
     return pd.concat(tables)
@@ -235,8 +235,8 @@ def write_explanations(folder: Path, experiment: Experiment, methods: Sequence[M
     """
     tables, patches = [], experiment.patches
     for method in methods:
-        outcomes = [experiment.outcome(method, split) for split in experiment.splits]
-        means = {name: np.mean([each.maps[name] for each in outcomes], axis=0) for name in outcomes[0].maps}
+        fits = [experiment.result(method, split) for split in experiment.splits]
+        means = {name: np.mean([each.maps[name] for each in fits], axis=0) for name in fits[0].maps}
         maps = {
             name: (case - control if name == "attribution" else (case + control) / 2)
             for name, (control, case) in means.items()

@@ -24,8 +24,8 @@ from mssmplus_app.models.folds import FitRules, Split, gather_folds
 from mssmplus_app.models.learning import fit_chain
 from mssmplus_app.models.outcomes import CLASSES
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import NETWORKS, Config
 from mssmplus_app.options import DEFAULT_GROUPS
+from mssmplus_app.recipes import NETWORKS, Config
 from mssmplus_app.stats.design import Design, age_design, least_squares_projector
 from mssmplus_app.stats.harmonization import ComBat
 from mssmplus_app.stats.pls import label_contrast, pls_weights

@@ -17,7 +17,7 @@ from mssmplus_app.messages import count
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.folds import FitRules
 from mssmplus_app.models.outcomes import OUTCOMES
-from mssmplus_app.models.recipes import WITH_BASELINE, reads_scans
+from mssmplus_app.recipes import WITH_BASELINE, reads_scans
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.metrics import Estimate, Sample
 

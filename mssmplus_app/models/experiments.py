@@ -51,7 +51,7 @@ def network_fits(experiment: Experiment, methods: Sequence[ModelSpec]) -> Iterat
     for method in (each for each in methods if each.is_network and each == each.alone):
         for split in experiment.splits:
             names = {"features": method.feature_set.name, "model": method.model, "fold": split.name}
-            yield names, experiment.outcome(method, split)
+            yield names, experiment.result(method, split)
 
 
 def failed_fits(experiment: Experiment, methods: Sequence[ModelSpec]) -> set[Key]:

@@ -22,14 +22,16 @@ from mssmplus_app.models.evaluation import group_means, prediction_table
 from mssmplus_app.models.folds import FitRules, FoldSums, Normalizer, Split, cross_validation, gather_folds
 from mssmplus_app.models.learning import fit_chain
 from mssmplus_app.models.patches import DEFAULT_COUNTS, Patches
-from mssmplus_app.models.recipes import MODELS, Config, reads_scans
 from mssmplus_app.models.training import has_fast_bfloat16
 from mssmplus_app.options import DEFAULT_MODELS, ModelOptions, QuestionOptions, split_options
+from mssmplus_app.recipes import MODELS, Config, reads_scans
 from mssmplus_app.stats.streaming import spans
 from mssmplus_app.work.jobs import Job, fingerprint, is_finished
 from mssmplus_app.work.resources import PARENT_GB, Cost
 from mssmplus_app.work.torch_jobs import load_result, save_result, use_given_threads
 from mssmplus_app.work.workspace import Workspace
+
+WORTH_WORKERS_S = 8  # starting one takes about three seconds
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Gathering:
 
     features: StoredFeatures
     people: pd.DataFrame
-    protocol: FitRules
+    rules: FitRules
     patches: Patches
     splits: Sequence[Split]
     folders: Sequence[Path]
@@ -54,12 +56,12 @@ class Gathering:
         use_given_threads()
         cohort = self.features, self.features.feature_set, self.people
         with progress(None, "Summing the folds", self.features.n_vertices) as bar:
-            folds = gather_folds(*cohort, self.splits, self.protocol, self.patches, bar.update)
+            folds = gather_folds(*cohort, self.splits, self.rules, self.patches, bar.update)
         for fold, folder in zip(folds, self.folders, strict=True):
             Job(self.name, folder, folder.name, partial(self._save, fold)).run()
 
     def _save(self, fold: FoldSums, folder: Path) -> None:
-        # Apart, so that a pipeline does not keep everyone's patch means in memory.
+        # Apart, so that a chain does not keep everyone's patch means in memory.
         save_result(fold.normalizer, folder / "normalizer.pt")
         save_result((vars(fold) | {"normalizer": None}, self.people, self.patches), folder / "fold.pt")
 
@@ -77,7 +79,7 @@ def load_fold(folder: Path) -> tuple[FoldSums, pd.DataFrame, Patches]:
 @lru_cache(maxsize=1)
 def _group_means(folder: Path) -> np.ndarray:
     fold, people, _ = load_fold(folder)
-    return group_means(people.iloc[fold.split.test], fold.protocol)
+    return group_means(people.iloc[fold.split.test], fold.rules)
 
 
 @dataclass(frozen=True)
@@ -105,18 +107,11 @@ def fit(fold_folder: Path, method: ModelSpec, features: StoredFeatures, device: 
     combined = reading.through(fitted.baseline, tested).logits if fitted.baseline else None
     training = fitted.history, fitted.network_weight, fitted.failed
     save_result(
-        FitResult(reading.logits, maps, *training, combined, describe_device(place, bfloat16)), folder / "outcome.pt"
+        FitResult(reading.logits, maps, *training, combined, describe_device(place, bfloat16)), folder / "result.pt"
     )
     state = chain.classifier and chain.classifier.cpu().state_dict()
     learned = vars(chain) | {"normalizer": None, "patches": None, "classifier": state}  # the fold has those two
     save_result((learned, fitted.baseline), folder / "chain.pt")
-
-
-def load_outcome(folder: Path) -> FitResult:
-    return load_result(folder / "outcome.pt")
-
-
-WORTH_WORKERS_S = 8  # starting one takes about three seconds
 
 
 @dataclass(frozen=True, eq=False)
@@ -213,7 +208,7 @@ class Experiment:
     people: pd.DataFrame
     features: StoredFeatures
     splits: list[Split]
-    protocol: FitRules
+    rules: FitRules
     patches: Patches
 
     @classmethod
@@ -232,7 +227,7 @@ class Experiment:
         workspace, folders = self.setup.workspace, self._fold_folders
         splits = [split for split in self.splits if not is_finished(folders[split.name], folders[split.name].name)]
         at_once = costs.folds_at_once(self.size, len(splits), workspace.resources)
-        shared = self.features, self.people, self.protocol, self.patches
+        shared = self.features, self.people, self.rules, self.patches
         groups = [splits[some] for some in spans(len(splits), at_once)]
         tasks = [Gathering(*shared, group, [folders[split.name] for split in group]) for group in groups]
         workspace.run_all(tasks, "Preparing folds", memory_gb=costs.of_folds(self.size, at_once).memory_gb, workers=1)
@@ -256,7 +251,7 @@ class Experiment:
 
     @cached_property
     def size(self) -> costs.Size:
-        sites = self.people[self.protocol.batch].nunique() if self.protocol.batch else 0
+        sites = self.people[self.rules.batch].nunique() if self.rules.batch else 0
         return costs.Size(len(self.people), *self.features.shape[:2], len(self.patches), sites)
 
     @cached_property
@@ -269,14 +264,14 @@ class Experiment:
     def fold(self, split: Split) -> FoldSums:
         return load_fold(self._fold_folders[split.name])[0]
 
-    def outcome(self, method: ModelSpec, split: Split) -> FitResult:
-        result = load_outcome(self._fit_job(method.alone, split).folder)
+    def result(self, method: ModelSpec, split: Split) -> FitResult:
+        result = load_result(self._fit_job(method.alone, split).folder / "result.pt")
         if method == method.alone:
             return result
         assert result.with_baseline is not None
         return FitResult(result.with_baseline)
 
-    def pipeline(self, method: ModelSpec, split: Split) -> Chain:
+    def chain(self, method: ModelSpec, split: Split) -> Chain:
         parts, baseline = load_result(self._fit_job(method.alone, split).folder / "chain.pt")
         if state := parts["classifier"]:
             parts["classifier"] = method.classifier(state["centre"].shape, self.patches)
@@ -286,17 +281,17 @@ class Experiment:
         return chain if method == method.alone else chain.plus(baseline)
 
     def logits(self, method: ModelSpec) -> np.ndarray:
-        return np.concatenate([self.outcome(method, split).logits for split in self.splits])
+        return np.concatenate([self.result(method, split).logits for split in self.splits])
 
     def predictions(self, methods: Iterable[ModelSpec]) -> pd.DataFrame:
-        link, outcome = self.protocol.kind.link, self.protocol.outcome
+        link, outcome = self.rules.kind.link, self.rules.outcome
         tables = [prediction_table(method, self.tested, link(self.logits(method)), outcome) for method in methods]
         return pd.concat(tables, ignore_index=True)
 
     @cached_property
     def _fold_folders(self) -> dict[str, Path]:
         """By the split's name. Each is named by its fingerprint."""
-        rules = self.protocol
+        rules = self.rules
         columns = [
             "checksum",
             "label",
@@ -309,7 +304,7 @@ class Experiment:
         ]
         geometry = self.patches.labels, self.patches.members, self.patches.regions
         table = self.people[list(dict.fromkeys(columns))].to_json()
-        shared = fingerprint(table, self.features.feature_set, self.protocol, geometry)
+        shared = fingerprint(table, self.features.feature_set, self.rules, geometry)
         return {split.name: self.setup.workspace.folder / "folds" / fingerprint(shared, split) for split in self.splits}
 
     def _fit_job(self, method: ModelSpec, split: Split) -> Job:

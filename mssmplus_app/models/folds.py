@@ -170,7 +170,7 @@ class FoldSums:
     """Only their own means depend on the test people, unless the protocol is published."""
 
     split: Split
-    protocol: FitRules
+    rules: FitRules
     normalizer: Normalizer
     train: np.ndarray  # those of the split, less the published protocol's validation people
     validation: np.ndarray  # whom a network may set aside to watch its training
@@ -195,13 +195,13 @@ def gather_folds(
     feature_set: FeatureSet,
     people: pd.DataFrame,
     splits: Sequence[Split],
-    protocol: FitRules,
+    rules: FitRules,
     patches: Patches,
     advance: Callable[[int], object] = lambda vertices: None,
 ) -> list[FoldSums]:
     """Each fold is summed by one thread, so the number of threads changes nothing."""
     with own_threads() as in_threads:
-        folds = list(in_threads(lambda s: _Sums(features, feature_set, people, s, protocol, patches), splits))
+        folds = list(in_threads(lambda s: _Sums(features, feature_set, people, s, rules, patches), splits))
         for span, values in reads(features):
             list(in_threads(methodcaller("add", span.start, values), folds))
             advance(len(values))
@@ -217,34 +217,34 @@ class _Sums:
         feature_set: FeatureSet,
         people: pd.DataFrame,
         split: Split,
-        protocol: FitRules,
+        rules: FitRules,
         patches: Patches,
     ) -> None:
         (n_vertices, n_maps, n_people), labels = features.shape, people["label"].to_numpy(float)
         weights = np.asarray(people.get("weight", np.ones(n_people)), float)
         weights = weights / weights[split.train].mean()
-        train, validation, parts = _inner_parts(labels, split, protocol)
-        fitted = np.union1d(split.train, split.test) if protocol.published else train
-        design = protocol.held_equal(people.iloc[train])
+        train, validation, parts = _inner_parts(labels, split, rules)
+        fitted = np.union1d(split.train, split.test) if rules.published else train
+        design = rules.held_equal(people.iloc[train])
         contrasts = _contrasts(people, fitted, weights, parts, design)
-        reference = split.reference if len(split.reference) else fitted[protocol.kind.typical(labels[fitted])]
-        age = age_design(people.iloc[reference], protocol.age_degree)
+        reference = split.reference if len(split.reference) else fitted[rules.kind.typical(labels[fitted])]
+        age = age_design(people.iloc[reference], rules.age_degree)
         basis, share = age.matrix(people, intercept=True), np.isin(np.arange(n_people), fitted) / len(fitted)
         projector = least_squares_projector(basis, reference)
         projector[:, 0] += share - projector @ (basis.T @ share)  # the intercept centres the training people
         # ``_around`` is the model around which a map's spread is taken, as ``row_sums`` wants it.
-        if protocol.published:  # PLS and then the age model is the same, with weights from the uncorrected maps
+        if rules.published:  # PLS and then the age model is the same, with weights from the uncorrected maps
             sums, self._around = [projector, contrasts, share[:, None]], (-1, as_rows(basis[:, :1]))
         else:
             sums, self._around = [projector, contrasts - projector @ (basis.T @ contrasts)], (0, as_rows(basis))
         self._weights, self._share, self._patches = as_rows(np.hstack(sums)), share.astype(np.float32), patches
         self._means = torch.zeros(len(patches) + 1, n_maps, n_people)
-        combat = _fit_combat(features, people, np.union1d(train, split.reference), protocol)
+        combat = _fit_combat(features, people, np.union1d(train, split.reference), rules)
         coefficients, covariances = (torch.empty(n_vertices, n_maps, each.shape[1]) for each in (basis, contrasts))
         normalizer = Normalizer(feature_set, combat, age, coefficients, torch.empty(n_vertices, n_maps))
         self._standardizer = normalizer.applied_to(people)
         self.fold = FoldSums(
-            split, protocol, normalizer, train, validation, design, weights, parts, covariances, self._means[:-1]
+            split, rules, normalizer, train, validation, design, weights, parts, covariances, self._means[:-1]
         )
 
     def add(self, first_vertex: int, read: np.ndarray) -> None:
@@ -259,13 +259,13 @@ class _Sums:
             self._standardizer.add(self._means, span, values, *self._patches.shares(span))
 
 
-def _inner_parts(labels: np.ndarray, split: Split, protocol: FitRules) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _inner_parts(labels: np.ndarray, split: Split, rules: FitRules) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The training and the validation rows, and each training person's part, from 1."""
     rows, parts = split.train, np.zeros(len(labels), int)
-    if protocol.published:
-        validates = stratified_parts(labels[rows], PUBLISHED_VALIDATION_PARTS, protocol.seed, restart=True) == 0
+    if rules.published:
+        validates = stratified_parts(labels[rows], PUBLISHED_VALIDATION_PARTS, rules.seed, restart=True) == 0
         return rows[~validates], rows[validates], parts
-    parts[rows] = 1 + stratified_parts(labels[rows], INNER_PARTS, protocol.seed)
+    parts[rows] = 1 + stratified_parts(labels[rows], INNER_PARTS, rules.seed)
     return rows, np.flatnonzero(parts == 1), parts
 
 
@@ -281,11 +281,11 @@ def _contrasts(
     return contrasts
 
 
-def _fit_combat(features: Features, people: pd.DataFrame, rows: np.ndarray, protocol: FitRules) -> ComBat | None:
-    if not protocol.batch:
+def _fit_combat(features: Features, people: pd.DataFrame, rows: np.ndarray, rules: FitRules) -> ComBat | None:
+    if not rules.batch:
         return None
     labels = people["label"].to_numpy(float)
     # Only biology is kept: a covariate such as vendor would protect the very differences between sites.
-    biology = tuple(name for name in ("age", "sex") if name in people and name != protocol.batch)
-    centred = people.assign(label=labels - labels[rows][protocol.kind.typical(labels[rows])].mean())
-    return ComBat.fit(features, centred, rows, protocol.batch, protocol.design(people.iloc[rows], biology))
+    biology = tuple(name for name in ("age", "sex") if name in people and name != rules.batch)
+    centred = people.assign(label=labels - labels[rows][rules.kind.typical(labels[rows])].mean())
+    return ComBat.fit(features, centred, rows, rules.batch, rules.design(people.iloc[rows], biology))

@@ -13,9 +13,9 @@ from mssmplus_app.models.classifier import PEOPLE_AT_ONCE, Classifier
 from mssmplus_app.models.folds import FoldSums
 from mssmplus_app.models.networks.transformers import SVViT
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import MODELS
 from mssmplus_app.models.ridge import Ridge, fit_ridge
 from mssmplus_app.models.training import Examples, earned_weight, is_far_worse, train
+from mssmplus_app.recipes import MODELS
 from mssmplus_app.stats.design import Design, HeldEqual
 from mssmplus_app.stats.pls import label_contrast
 from mssmplus_app.stats.streaming import Features, spans
@@ -47,7 +47,7 @@ def fit_chain(
     explain: bool = True,
 ) -> Fit:
     """Fit a value of ``--models``. ``features`` hold its own maps, and are read only if it ``needs_vertices``."""
-    rules, test = fold.protocol, fold.split.test
+    rules, test = fold.rules, fold.split.test
     learner, preparation = _Learner(method, fold, people, patches), Preparation.of(method, fold, patches)
     chain = Chain(method, patches, fold.normalizer, preparation.pls[..., :1].contiguous())
     if not method.reads_scans:
@@ -71,7 +71,7 @@ class _Learner:
 
     def __init__(self, method: ModelSpec, fold: FoldSums, people: pd.DataFrame, patches: Patches) -> None:
         self.method, self.fold, self.people, self.patches = method, fold, people, patches
-        self.rules, self.outcome, self.training = fold.protocol, fold.protocol.kind, people.iloc[fold.train]
+        self.rules, self.outcome, self.training = fold.rules, fold.rules.kind, people.iloc[fold.train]
         self.labels, self.weights = self.training["label"].to_numpy(float), fold.weights[fold.train]
 
     def design_of(self, reads: str) -> Design:

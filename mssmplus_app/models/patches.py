@@ -56,6 +56,12 @@ class Patches:
     def sizes(self) -> np.ndarray:
         return np.bincount(self.labels[self.labels >= 0], minlength=len(self))
 
+    @cached_property
+    def region_shares(self) -> np.ndarray:
+        """(n_regions, n_patches): each patch's share of the vertices of its region."""
+        inside = np.eye(len(self.region_names))[self.regions].T * self.sizes
+        return inside / inside.sum(1, keepdims=True).clip(1)
+
     def region_means(self, *, bilateral: bool = False) -> torch.Tensor:
         """(n_regions, n_patches): the weights of each region's mean, or of its mean over both hemispheres."""
         names = [name.split(" ", 1)[-1] if bilateral else name for name in self.region_names]

@@ -21,7 +21,7 @@ from mssmplus_app.models.chain import Chain, Effects, ModelSpec, TableModel
 from mssmplus_app.models.ensemble import Ensemble
 from mssmplus_app.models.folds import FitRules, Normalizer
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import PLAIN, Recipe
+from mssmplus_app.recipes import PLAIN, Recipe
 from mssmplus_app.stats.design import Design
 from mssmplus_app.stats.harmonization import ComBat
 
@@ -33,11 +33,13 @@ EARLIER_RECIPE = replace(PLAIN, limit=20.0)
 
 
 def save_model(model: Ensemble, folder: Path) -> None:
-    """Write a new folder. ``model.json`` comes last, so a folder that was cut short is no model."""
-    folder.mkdir(parents=True)
+    """``model.json`` goes first and comes last, so a folder that was cut short is no model."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for earlier in [folder / "model.json", *folder.glob("fold-*.safetensors"), folder / "shared.safetensors"]:
+        earlier.unlink(missing_ok=True)
     template, folds, checksums = model.patches.template, [], dict[str, str]()
-    for number, pipeline in enumerate(model.pipelines, 1):
-        description, tensors = _take_apart(pipeline)
+    for number, chain in enumerate(model.chains, 1):
+        description, tensors = _take_apart(chain)
         checksums |= _save(tensors, folder / f"fold-{number}.safetensors")
         folds.append(description)
     shared = {name: torch.tensor(getattr(model.patches, name), dtype=torch.int32) for name in PATCH_ARRAYS}
@@ -56,7 +58,7 @@ def save_model(model: Ensemble, folder: Path) -> None:
         "Calibration": {"slope": model.slope, "intercept": model.intercept, "margins": model.margins},
         "UsualDistances": model.usual_distances,
         "Recipe": asdict(model.method.recipe),
-        "Protocol": asdict(model.protocol),
+        "Protocol": asdict(model.rules),
         "Regions": model.patches.region_names,
         "Folds": folds,
         "Checksums": checksums,
@@ -64,7 +66,7 @@ def save_model(model: Ensemble, folder: Path) -> None:
     write_json(folder / "model.json", description)
 
 
-def load_model(folder: Path, template: Template, device: torch.device | str = "cpu") -> Ensemble:
+def load_ensemble(folder: Path, template: Template, device: torch.device | str = "cpu") -> Ensemble:
     """Read a model of any released format."""
     saved = describe_model(folder)
     try:

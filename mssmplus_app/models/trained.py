@@ -218,8 +218,8 @@ class TrainedModel:
     @property
     def text_columns(self) -> tuple[str, ...]:
         """Those of ``columns`` that must be read as text, even if they hold digits."""
-        protocol = self.saved["Protocol"]
-        texts = {*protocol["categories"]} - {*SCANNER_COLUMNS} | {protocol["batch"]}
+        rules = self.saved["Protocol"]
+        texts = {*rules["categories"]} - {*SCANNER_COLUMNS} | {rules["batch"]}
         return tuple(name for name in self.columns if name in texts)
 
     def ask(self, source: Cohort | Question, **options: Any) -> Question:
@@ -256,9 +256,9 @@ class TrainedModel:
 
     def ensemble(self, cohort: Cohort, device: Any = "cpu") -> "Ensemble":
         """The weights."""
-        from mssmplus_app.models.saving import load_model
+        from mssmplus_app.models.saving import load_ensemble
 
-        return load_model(self.folder, cohort.template, device)
+        return load_ensemble(self.folder, cohort.template, device)
 
     @contextmanager
     def opened(self, cohort: Cohort) -> Iterator["Ensemble"]:
@@ -333,7 +333,7 @@ class Scoring:
     def _table(self, scans: pd.DataFrame, values: Any) -> pd.DataFrame:
         from mssmplus_app.models.evaluation import prediction_table
 
-        return prediction_table(self.model.method, scans.assign(fold="external"), values, self.model.protocol.outcome)
+        return prediction_table(self.model.method, scans.assign(fold="external"), values, self.model.rules.outcome)
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
@@ -366,7 +366,7 @@ class Scoring:
     def evaluation(self) -> "Evaluation | None":
         from mssmplus_app.models.evaluation import Evaluation, can_evaluate
 
-        question, rules, scans = self.question, self.model.protocol, self.scans[self._counted]
+        question, rules, scans = self.question, self.model.rules, self.scans[self._counted]
         if not can_evaluate(scans["label"], rules.outcome):
             return None
         table = self._table(scans, self.assessed[self.source.column][self._counted])
@@ -447,13 +447,15 @@ class Adaptation:
         from mssmplus_app.models.saving import save_model
 
         method = self.model.method
-        save_model(self.model, Path(folder, "models", f"{method.feature_set.name}_{method.model}"))
+        if (place := Path(folder, "models", f"{method.feature_set.name}_{method.model}")).exists():
+            raise InputError(f"{place} exists, and may be the model that was adapted. Choose a new folder.", Exit.USAGE)
+        save_model(self.model, place)
         keep_cohort_table(self.question, Path(folder))
 
 
 def _local_controls(model: "Ensemble", question: Question) -> Question:
     """Only the controls of sites that the model does not know keep their role."""
-    batch, people = model.protocol.batch, question.people
+    batch, people = model.rules.batch, question.people
     is_usable = (people["label"] == 0) & (people["age"].notna() | (model.card["Population"]["AgeRange"] is None))
     candidates = people[is_usable & ~people[batch].isin(model.harmonized_sites)]
     counts = candidates[batch].value_counts()

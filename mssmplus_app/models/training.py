@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mssmplus_app.messages import InputError
 from mssmplus_app.models.outcomes import CLASSES, Outcome
-from mssmplus_app.models.recipes import Recipe
+from mssmplus_app.recipes import Recipe
 from mssmplus_app.stats.streaming import spans
 
 log = logging.getLogger(__name__)

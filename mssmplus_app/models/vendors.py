@@ -18,9 +18,9 @@ from mssmplus_app.models.chain import ModelSpec, Preparation
 from mssmplus_app.models.evaluation import Evaluation
 from mssmplus_app.models.experiments import Findings, failed_fits, leave_out
 from mssmplus_app.models.fitting import Experiment, Setup, recipes_of
-from mssmplus_app.models.recipes import Recipe
 from mssmplus_app.models.ridge import fit_ridge
 from mssmplus_app.options import MapOptions, ModelOptions, QuestionOptions, split_options
+from mssmplus_app.recipes import Recipe
 from mssmplus_app.stats.metrics import auroc
 from mssmplus_app.stats.tensors import standard_scaling
 from mssmplus_app.stats.vendors import matched_subsets, welch_tests
@@ -102,9 +102,7 @@ def compare_vendors(source: Cohort | Question, **options: Any) -> VendorFindings
     tables = _within_vendors(setup, subsets, effects) | _left_out(setup)
     tables |= _compare_means(experiment, vendors, effects[0].options.alpha)
     tables["predictability"] = pd.concat(
-        _predictability(replace(experiment, protocol=replace(setup.rules, batch=batch)), vendors).assign(
-            harmonized=name
-        )
+        _predictability(replace(experiment, rules=replace(setup.rules, batch=batch)), vendors).assign(harmonized=name)
         for name, batch in (("no", None), ("yes", harmonized))
     )
     cases = int(labels[subsets[vendors[0]]].sum())

@@ -11,7 +11,7 @@ from mssmplus_app.features import FAMILIES, FeatureSet, union
 from mssmplus_app.io.files import write_text
 from mssmplus_app.io.template import Template
 from mssmplus_app.messages import count
-from mssmplus_app.models.recipes import MODELS
+from mssmplus_app.recipes import MODELS
 from mssmplus_app.reports import wording
 from mssmplus_app.reports.page import render
 from mssmplus_app.reports.plots import plot_style

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, logit
 
-from mssmplus_app.features import FAMILIES
+from mssmplus_app.features import FAMILIES, SIDES
 from mssmplus_app.io.files import write_json, write_text
 from mssmplus_app.io.scans import Scan
 from mssmplus_app.models.card import beats_chance
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 DEVIATION_LIMIT = 4.0  # the same for everyone, so that a usual brain looks pale
 REGIONS_LISTED = 6
-SIDES = {"L": "Left", "R": "Right"}
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ def _details(explanation: "Explanation") -> dict[str, Any]:
         "steps": steps.to_dict("records"),
         "at_other_ages": explanation.at_other_ages,
         "reads_scans": model.method.reads_scans,
-        "age_corrected": model.protocol.age_degree > 0 and population["AgeRange"] is not None,
+        "age_corrected": model.rules.age_degree > 0 and population["AgeRange"] is not None,
         "z_is_lower_bound": model.region_scale is None,
         "n_regions": len(model.patches.region_names),
         "attribution": _attribution_figure(explanation, way),
@@ -137,7 +136,7 @@ def _details(explanation: "Explanation") -> dict[str, Any]:
 
 def _region_name(name: str) -> str:
     side, _, region = name.partition(" ")
-    return f"{SIDES.get(side, side)} {region}"
+    return f"{SIDES.get(side, side).capitalize()} {region}"
 
 
 def _attribution_figure(explanation: "Explanation", way: Axis) -> dict[str, Any] | None:
@@ -153,7 +152,7 @@ def _attribution_figure(explanation: "Explanation", way: Axis) -> dict[str, Any]
 
 def _deviation_figure(explanation: "Explanation", name: str) -> dict[str, Any]:
     family, regions = FAMILIES[name], explanation.deviating(name)
-    shown = explanation.shown_map(name)
+    shown = family.middle_map
     figure = _figure(
         explanation, explanation.patch_maps["deviation"][shown], family_colours(family), DEVIATION_LIMIT, "SD"
     )

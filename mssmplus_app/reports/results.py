@@ -19,7 +19,7 @@ from mssmplus_app.features import FeatureSet
 from mssmplus_app.io.files import read_json, read_result
 from mssmplus_app.io.surface_maps import read_surface_map
 from mssmplus_app.io.template import Template
-from mssmplus_app.models.recipes import reads_scans
+from mssmplus_app.recipes import reads_scans
 from mssmplus_app.reports.page import data_uri
 from mssmplus_app.reports.plots import CASE_COLOUR, CONTROL_COLOUR, FAINT
 from mssmplus_app.reports.wording import Phrases

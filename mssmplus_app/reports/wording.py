@@ -7,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from mssmplus_app.features import FAMILIES, Family
-from mssmplus_app.models.recipes import model_title, reads_scans
+from mssmplus_app.features import FAMILIES
+from mssmplus_app.recipes import model_title, reads_scans
 
 NOTHING = "\N{EN DASH}"
-SIDES = {"L": "left", "R": "right"}
 VIEW_ORDER = "Each hemisphere is seen from the outside and from the middle; L is the left one."
 SET_TITLES = {"mssmplus": "MSSM+", "mssm": "MSSM"} | {name: family.title for name, family in FAMILIES.items()}
 FAMILY_OF = {name: family for family in FAMILIES.values() for name in family.maps}
@@ -116,11 +115,6 @@ def map_title(name: str) -> str:
     """With the two depths of a contrast map."""
     depths = re.search(r"_g(\d+)_w(\d+)$", name)
     return FAMILY_OF[name].title + (f" ({depths[1]}%, {int(depths[2]) / 1000:g} mm)" if depths else "")
-
-
-def middle_map(family: Family) -> str:
-    """The one that stands for the family."""
-    return family.maps[len(family.maps) // 2]
 
 
 def method_title(features: str, model: str) -> str:

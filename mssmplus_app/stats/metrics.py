@@ -17,7 +17,7 @@ from scipy.special import logit
 
 from mssmplus_app.stats.design import Design, Overlap, logistic_fit
 
-Z = 1.96
+Z_95 = 1.96
 # In cross-validation a pair of people counts twice, once in each role. On noise that doubles a score's variance.
 CROSS_VALIDATION_FACTOR = 2
 LEAST_OVERLAP = 0.25  # a case and a control with the same covariates weigh 0.5 each
@@ -104,7 +104,7 @@ class Estimate:
         correlation = self.influence @ other.influence / scale if scale > 1e-20 else 0
         variance = self.error**2 + other.error**2 - 2 * correlation * self.error * other.error
         gap, error = self.value - other.value, np.sqrt(np.maximum(variance, 0)).round(7)
-        return Estimate(gap, gap - Z * error, gap + Z * error, error, self.influence - other.influence)
+        return Estimate(gap, gap - Z_95 * error, gap + Z_95 * error, error, self.influence - other.influence)
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Sample:
     def positive(self, value: float, influence: np.ndarray, variance: float) -> Estimate:
         """A mean error. It is skewed, so its interval is taken on the logarithmic scale."""
         error = np.sqrt(self.factor * variance)
-        ratio = np.exp(min(Z * error / max(value, 1e-12), 20))
+        ratio = np.exp(min(Z_95 * error / max(value, 1e-12), 20))
         return Estimate(value, value / ratio, value * ratio, error, influence)
 
 
@@ -187,7 +187,7 @@ def score_interval(estimate: float, variance: Callable[[float], float], lowest: 
     """The true values from ``lowest`` to 1 that have the estimate within 1.96 of their own standard errors."""
     inside = min(max(estimate, lowest + 1e-12), 1 - 1e-12)
     low, high = (
-        brentq(lambda true: abs(true - inside) - Z * variance(true) ** 0.5, inside, end) for end in (lowest, 1)
+        brentq(lambda true: abs(true - inside) - Z_95 * variance(true) ** 0.5, inside, end) for end in (lowest, 1)
     )
     return min(low, estimate), max(high, estimate)
 

@@ -19,7 +19,7 @@ def as_tensor(values: np.ndarray) -> torch.Tensor:
 
 def product(rows: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
     """``rows @ others.T`` for large float32 matrices."""
-    if rows.is_cuda or not torch.backends.mkldnn.is_available():
+    if not torch.backends.mkldnn.is_available():
         return rows @ others.T
     # As a 1x1 convolution it goes to oneDNN, which unlike MKL uses all of an AMD processor: nearly twice the speed.
     kernels = others.contiguous()[:, :, None, None]
@@ -40,8 +40,8 @@ def own_threads() -> Iterator[Callable[[Callable, Iterable], Iterator]]:
         torch.set_num_threads(threads)
 
 
-def as_float32(values: ArrayLike, device: torch.device | str = "cpu") -> torch.Tensor:
-    return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32, device=device)
+def as_float32(values: ArrayLike) -> torch.Tensor:
+    return torch.tensor(np.ascontiguousarray(values), dtype=torch.float32)
 
 
 def inverse_spread(spread: torch.Tensor, level: torch.Tensor) -> torch.Tensor:

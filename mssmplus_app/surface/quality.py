@@ -8,6 +8,8 @@ import numpy as np
 
 from mssmplus_app.surface.sampling import GRAY, WHITE, Profiles, median
 
+MAD_TO_SD = 1.4826  # from a median absolute deviation to the standard deviation of normal values
+
 
 @dataclass(frozen=True)
 class Check:
@@ -54,7 +56,7 @@ def image_figures(profiles: Profiles, cortex: np.ndarray, *, inverted: bool = Fa
     n_invalid = sum(np.count_nonzero(np.isnan(samples) & cortex) for samples in depths)
     # Differences at one vertex, so that the bias field, which orig.mgz still has, does not count as noise.
     step = median(white - gray)
-    noise = 1.4826 * median(np.abs(white - gray - step))
+    noise = MAD_TO_SD * median(np.abs(white - gray - step))
     return {
         "InvalidShare": n_invalid / (len(depths) * len(gray)),
         "MedianContrast": median(gray / white),

@@ -64,6 +64,14 @@ def test_t_is_statsmodels_for_each_kind_of_question(cohort, asked, terms):
     assert ("moderator" in effect.cluster_means) == ("interaction" in asked)
 
 
+def test_the_config_file_is_checked_and_followed_from_python_too(cohort, tmp_path):
+    (config := tmp_path / "config.toml").write_text("[maps]\nbalance_families = false")
+    assert not mp.map_effect(cohort, config=config, **QUICK).facts["maps"]["balanced_families"]
+    config.write_text("[maps]\nbalanced_families = false")
+    with pytest.raises(mp.InputError, match="has no key balanced_families"):
+        mp.map_effect(cohort, config=config, **QUICK)
+
+
 def test_a_columns_name_changes_nothing(cohort):
     site, centre = (mp.map_effect(cohort, covariates=["age", name], **QUICK) for name in ("site", "centre"))
     for statistic in ("logp", "logpcorr"):

@@ -12,7 +12,7 @@ from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.io.derivatives import FORMAT_VERSION
 from mssmplus_app.messages import InputError
 from mssmplus_app.models.card import MODEL_FORMAT_VERSION
-from mssmplus_app.models.saving import load_model, save_model
+from mssmplus_app.models.saving import load_ensemble, save_model
 
 SAMPLES = Path(__file__).parents[1] / "formats"
 # By the versions of the features and of the model, as the release that wrote the later sample gave them.
@@ -35,15 +35,15 @@ def test_a_released_model_scores_released_features_as_it_did(make_lab, versions,
 
 
 def test_a_model_of_format_1_is_saved_again_as_it_was_trained(template, tmp_path):
-    save_model(load_model(SAMPLES / "1/model", template), tmp_path / "model")
-    again = load_model(tmp_path / "model", template)
+    save_model(load_ensemble(SAMPLES / "1/model", template), tmp_path / "model")
+    again = load_ensemble(tmp_path / "model", template)
     assert (again.method.recipe.tokens_per_step, again.card["TrainedOn"]) == (0, [])
 
 
 @pytest.fixture
 def saved(template, tmp_path):
     """A model in the present format."""
-    save_model(load_model(SAMPLES / "2/model", template), tmp_path / "model")
+    save_model(load_ensemble(SAMPLES / "2/model", template), tmp_path / "model")
     return tmp_path / "model"
 
 
@@ -52,7 +52,7 @@ def test_a_file_that_is_half_zeroed_is_refused(saved, template, name):
     content = (saved / name).read_bytes()
     (saved / name).write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     with pytest.raises(InputError, match=f"{name} is not the file that was saved"):
-        load_model(saved, template)
+        load_ensemble(saved, template)
 
 
 def test_no_key_that_sets_a_score_can_be_lost_without_a_message(saved, template):
@@ -68,11 +68,11 @@ def test_no_key_that_sets_a_score_can_be_lost_without_a_message(saved, template)
         del own[key]
         (saved / "model.json").write_text(json.dumps(description))
         with pytest.raises(InputError, match="again"):
-            load_model(saved, template)
+            load_ensemble(saved, template)
 
 
 def test_a_disk_that_fills_is_an_os_error_and_leaves_no_model(template, tmp_path):
-    model, limits = load_model(SAMPLES / "2/model", template), resource.getrlimit(resource.RLIMIT_FSIZE)
+    model, limits = load_ensemble(SAMPLES / "2/model", template), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
     try:
         with pytest.raises(OSError, match=r"fold-1\.safetensors"):
@@ -84,7 +84,7 @@ def test_a_disk_that_fills_is_an_os_error_and_leaves_no_model(template, tmp_path
 
 @pytest.mark.parametrize("version", sorted({model for _, model in PROBABILITIES}))
 def test_a_local_fault_hardly_moves_a_released_models_score(template, version):
-    model = load_model(SAMPLES / f"{version}/model", template)
+    model = load_ensemble(SAMPLES / f"{version}/model", template)
     features = Simulation(template, Scenario(people=1)).features(model.method.feature_set).repeat(2, axis=2)
     front = template.to_cortex(
         side.white.coordinates[:, 1] > side.white.coordinates[:, 1].max() - 12 for side in template

@@ -117,6 +117,14 @@ def test_adapting_makes_a_new_sites_controls_score_like_the_others(abroad, model
     assert abs(logits[scored.vendor == "Philips"].mean() - logits[scored.vendor != "Philips"].mean()) < logits.std()
 
 
+def test_an_adapted_model_never_replaces_the_one_that_it_came_from(abroad, model):
+    before = (model / "model.json").read_bytes()
+    adaptation = mp.load_model(model).adapt(mp.load_cohort(abroad.bids, abroad.output, "mssm", nprocs=1))
+    with pytest.raises(mp.InputError, match="Choose a new folder"):
+        adaptation.save(model.parents[1])
+    assert (model / "model.json").read_bytes() == before
+
+
 def test_scoring_needs_no_diagnosis_and_says_what_is_unusual(make_lab, model):
     lab = make_lab(people=4, seed=23)
     lab.write_people(
@@ -296,6 +304,16 @@ def test_models_saved_from_python_know_their_trainers_even_in_one_folder(home, t
         mp.cross_validate(cohort, features=family, models="linear", folds=2, where=f"sex={sex}").save(tmp_path)
         trained = mp.load_model(tmp_path / f"models/{family}_linear").predict(cohort).trained
         assert trained.tolist() == (home.simulation.people.sex == sex).tolist()
+
+
+def test_saving_again_replaces_the_model_together_with_its_scores(home, tmp_path):
+    cohort = mp.load_cohort(home.bids, home.output, "thickness", nprocs=1)
+    for folds, sex in ((3, "F"), (2, "M")):
+        (result := mp.cross_validate(cohort, models="linear", folds=folds, where=f"sex={sex}")).save(tmp_path)
+    model = mp.load_model(tmp_path / "models/thickness_linear")
+    assert model.card["CrossValidation"]["auroc"] == result.metrics.auroc[0]
+    assert len(list(model.folder.glob("fold-*"))) == 2
+    assert model.predict(cohort).trained.tolist() == (home.simulation.people.sex == "M").tolist()
 
 
 def test_a_model_of_a_number_gives_a_value_and_an_interval(home, abroad):

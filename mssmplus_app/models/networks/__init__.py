@@ -1,4 +1,4 @@
-"""The networks that ``models/recipes.py`` names. Each maps its inputs (batch, n, channels) to logits (batch,).
+"""The networks that ``recipes.py`` names. Each maps its inputs (batch, n, channels) to logits (batch,).
 
 n is the number of supervertices where the recipe's ``tokens`` are ``means``, and of cortex vertices otherwise.
 """
@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from torch import nn
 
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import NETWORKS, Recipe
+from mssmplus_app.recipes import NETWORKS, Recipe
 
 
 def build_network(name: str, patches: Patches, recipe: Recipe, channels: int = 1) -> nn.Module:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from mssmplus_app.io.template import Template
 from mssmplus_app.models.networks.transformers import SVViT
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import Recipe
+from mssmplus_app.recipes import Recipe
 from mssmplus_app.surface.icosphere import Icosphere
 
 COARSEST_LEVEL = 2  # 162 vertices a hemisphere

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.recipes import Recipe
+from mssmplus_app.recipes import Recipe
 
 GAIN_RATE = 30  # gains must move much further than other weights in the same few steps
 SHARPNESS = 4

@@ -4,7 +4,7 @@ import pandas as pd
 
 from mssmplus_app.features import FAMILIES
 from mssmplus_app.messages import count
-from mssmplus_app.models.recipes import model_title
+from mssmplus_app.recipes import model_title
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.figures import draw_sheet
 from mssmplus_app.reports.results import Blocks, Finding, Headline, Results, Table, Text, rows_of

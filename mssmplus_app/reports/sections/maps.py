@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from mssmplus_app.features import FAMILIES, Family, FeatureSet
+from mssmplus_app.features import FAMILIES, SIDES, Family, FeatureSet
 from mssmplus_app.io.surface_maps import statistic_ending
 from mssmplus_app.messages import count, listing
 from mssmplus_app.reports import plots
@@ -14,12 +14,10 @@ from mssmplus_app.reports.figures import STRENGTH, Panel, Scale, draw_sheet, dra
 from mssmplus_app.reports.results import Blocks, Finding, Headline, Results, Table, Text
 from mssmplus_app.reports.wording import (
     FAMILY_OF,
-    SIDES,
     VIEW_ORDER,
     capital,
     column_series,
     map_title,
-    middle_map,
     numbers,
     prose,
     series,
@@ -122,7 +120,7 @@ def _clearest_map(results: Results, inside: Sides) -> str:
         values = _effect_map(results, feature) or {}
         return abs(sum(side[inside[hemi]].sum() for hemi, side in values.items()))
 
-    return max((middle_map(FAMILIES[name]) for name in FeatureSet.parse(results.main_set).families), key=size)
+    return max((FAMILIES[name].middle_map for name in FeatureSet.parse(results.main_set).families), key=size)
 
 
 def _opening(results: Results) -> Blocks:
@@ -284,7 +282,7 @@ def _yearly_change(results: Results) -> Blocks:
     groups, panels = results.question.groups, []
     statistics = dict(zip(groups, ("casechange", "controlchange"), strict=True)) if groups else {"All": "meanchange"}
     for family in (FAMILIES[name] for name in FeatureSet.parse(results.main_set).families):
-        feature = middle_map(family)
+        feature = family.middle_map
         maps = {who: values for who, name in statistics.items() if (values := _effect_map(results, feature, name))}
         label = f"Change per year{f', {family.unit}' * bool(family.unit)}"
         scale = Scale.covering(label, maps.values(), family_colours(family), (family.lower, family.higher))
@@ -323,8 +321,8 @@ def _region_plot(results: Results, as_scores: bool) -> Blocks:
     families = [FAMILIES[name] for name in FeatureSet.parse(results.main_set).families]
     panels = {}
     for family in [each for each in families if each.direction][:3] or families[:3]:
-        columns = people.filter(regex=f"^{middle_map(family)}_[LR]_")
-        names = columns.columns.str[len(middle_map(family)) + 3 :]
+        columns = people.filter(regex=f"^{family.middle_map}_[LR]_")
+        names = columns.columns.str[len(family.middle_map) + 3 :]
         title = f"{family.title}, z-score (higher: {family.higher})" if as_scores else family.title + _unit(family)
         panels[title] = columns.T.groupby(names, sort=False).mean().T.iloc[:, :MOST_REGIONS]
     if all(each.size for each in panels.values()):

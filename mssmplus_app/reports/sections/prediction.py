@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from mssmplus_app.messages import count
-from mssmplus_app.models.recipes import WITH_BASELINE, reads_scans
+from mssmplus_app.recipes import WITH_BASELINE, reads_scans
 from mssmplus_app.reports import plots
 from mssmplus_app.reports.results import Blocks, Finding, Headline, Results, Table, Text, rows_of
 from mssmplus_app.reports.wording import (

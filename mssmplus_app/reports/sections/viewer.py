@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mssmplus_app.features import FAMILIES, FeatureSet
+from mssmplus_app.features import FAMILIES, SIDES, FeatureSet
 from mssmplus_app.io.surface_maps import statistic_ending
 from mssmplus_app.io.template import Hemisphere
 from mssmplus_app.reports.brain import GRAY, colour_table, css_gradient
@@ -14,7 +14,7 @@ from mssmplus_app.reports.figures import STRENGTH, Panel, Scale
 from mssmplus_app.reports.results import Blocks, Results, Viewer
 from mssmplus_app.reports.sections.explanations import REGIONS, explanation_panels
 from mssmplus_app.reports.sections.maps import cluster_panels, effect_panels
-from mssmplus_app.reports.wording import SIDES, middle_map, prose, set_title
+from mssmplus_app.reports.wording import prose, set_title
 from mssmplus_app.surface.icosphere import Icosphere
 
 MOST_VERTICES = 40962  # of a hemisphere in the viewer: the page stays small, and an index fits in 16 bits
@@ -44,7 +44,7 @@ def _viewer_panels(results: Results) -> list[Panel]:
         if logp := results.surface_map("maps", statistic_ending(name, "logp")):
             scale = Scale.covering("-log10 p", [logp], STRENGTH)
             panels.append(Panel(f"Uncorrected p, {prose(set_title(name))}", logp, scale))
-        features = [middle_map(FAMILIES[family]) for family in FeatureSet.parse(name).families]
+        features = [FAMILIES[family].middle_map for family in FeatureSet.parse(name).families]
         panels += [replace(each, title=f"Effect: {each.title}") for each in effect_panels(results, name, features)]
     for statistic in ("attribution", "attention") * results.has(REGIONS):
         own = explanation_panels(results, statistic)

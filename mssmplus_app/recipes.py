@@ -167,6 +167,11 @@ class Config:
                 f"{path}: {error}. Correct the file; docs/models.md lists the keys.", Exit.USAGE
             ) from error
 
+    @property
+    def balances_maps(self) -> bool:
+        """Whether each family has the same total variance in the maps' PLS."""
+        return not self.published and (SECTIONS["maps"] | self.sections.get("maps", {}))["balance_families"]
+
     def recipe(self, name: str) -> Recipe:
         name = name.removesuffix(WITH_BASELINE)
         model, recipe = MODELS[name], MODELS[name].recipe
