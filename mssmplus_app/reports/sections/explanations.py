@@ -1,10 +1,11 @@
 """What the models used, and the patches that they read."""
 
+from mssmplus_app.features import SIDES
 from mssmplus_app.io.surface_maps import statistic_ending
 from mssmplus_app.reports.figures import Panel, Scale, draw_sheet
 from mssmplus_app.reports.results import Blocks, Results, Table, Text, rows_of
 from mssmplus_app.reports.sections.prediction import scoring_of
-from mssmplus_app.reports.wording import SIDES, VIEW_ORDER, method_title, numbers, series
+from mssmplus_app.reports.wording import VIEW_ORDER, method_title, numbers, series
 
 REGIONS = "explanations/regions.tsv"
 REGIONS_SHOWN = 10
