@@ -7,14 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from neuroCombat import neuroCombat
 from numpy.testing import assert_allclose
+from scipy import optimize, stats
 from sklearn import linear_model
 
 from mssmplus_app.models.classifier import without_faults
 from mssmplus_app.models.folds import cross_validation
 from mssmplus_app.models.outcomes import NUMBER
-from mssmplus_app.models.ridge import fit_ridge
+from mssmplus_app.models.ridge import block_factors, fit_ridge
 from mssmplus_app.stats.design import Design, HeldEqual, logistic_fit
 from mssmplus_app.stats.harmonization import ComBat
+from mssmplus_app.stats.tensors import as_float32
 
 seeds = st.integers(0, 10**6)
 
@@ -34,6 +36,34 @@ def test_ridge_and_its_left_out_scores_equal_scikit_learns(rng, columns):
     ]
     assert np.corrcoef(ridge.coefficients, fitted(slice(None)).coef_)[0, 1] > 0.99999
     assert np.corrcoef(ridge.left_out, left_out)[0, 1] > 0.99999
+
+
+@pytest.mark.parametrize("people", [150, 1000])
+def test_block_factors_come_close_to_the_likeliest_variances(rng, people):
+    blocks = [rng.normal(size=(people, width)) / width**0.5 for width in (20, 60, 60)]
+    labels = blocks[0] @ rng.normal(0, 1.5, 20) + blocks[1] @ rng.normal(0, 0.5, 60) + rng.normal(size=people)
+    factors = block_factors(map(as_float32, blocks), labels, HeldEqual.nothing(np.ones(people))).double().numpy()
+    grams = np.array([block[:150] @ block[:150].T for block in blocks])
+
+    def misfit(variances, noise):
+        covariance = np.tensordot(variances, grams, 1) + noise * np.eye(150)
+        return -stats.multivariate_normal(cov=stats.Covariance.from_cholesky(np.linalg.cholesky(covariance))).logpdf(
+            labels[:150] - labels.mean()
+        )
+
+    def least_misfit(shares):
+        return optimize.minimize(lambda logs: misfit(np.exp(logs[0]) * shares, np.exp(logs[1])), [0, 0]).fun
+
+    best = optimize.minimize(lambda logs: misfit(np.exp(logs[:3]), np.exp(logs[3])), np.zeros(4)).fun
+    assert factors[0] > factors[1] > factors[2]
+    assert least_misfit(factors**2) - best < 0.25 * (least_misfit(np.ones(3)) - best)
+
+
+def test_blocks_that_do_not_vary_get_finite_factors(rng):
+    labels, held = np.arange(30) % 2.0, HeldEqual.nothing(np.ones(30))
+    blank, telling = torch.zeros(30, 4), as_float32(labels[:, None])
+    for blocks in ([blank, blank], [blank, telling], [telling, as_float32(rng.normal(size=(30, 50)))]):
+        assert block_factors(blocks, labels, held).log().isfinite().all()
 
 
 @pytest.mark.parametrize("columns", [10, 200])

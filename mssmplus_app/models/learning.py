@@ -8,12 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from mssmplus_app.features import FAMILIES
 from mssmplus_app.models.chain import Chain, Effects, ModelSpec, Preparation, Reading, TableModel
 from mssmplus_app.models.classifier import PEOPLE_AT_ONCE, Classifier
 from mssmplus_app.models.folds import FoldSums
 from mssmplus_app.models.networks.transformers import SVViT
 from mssmplus_app.models.patches import Patches
-from mssmplus_app.models.ridge import Ridge, fit_ridge
+from mssmplus_app.models.ridge import Ridge, block_factors, fit_ridge
 from mssmplus_app.models.training import Examples, earned_weight, is_far_worse, train
 from mssmplus_app.recipes import MODELS
 from mssmplus_app.stats.design import Design, HeldEqual
@@ -118,13 +119,24 @@ class _Learner:
         """A ridge model of ``standard`` (n_people, n, channels), and its coefficients (n, channels)."""
         plain = self.rules.published
         in_regions = not plain and standard.shape[1] == len(self.patches)
-        expand = _by_scale(standard, held, self.patches) if in_regions else torch.clone
+        expand, sizes = _by_scale(standard, held, self.patches) if in_regions else (torch.clone, [])
         columns = expand(standard).mul_(scales)
+        if in_regions:
+            columns *= (factors := self._block_factors(columns, sizes, held))
+            scales = scales * factors
         ridge = fit_ridge(columns.flatten(1), self.labels, self.weights, self.outcome, held=held, by_evidence=not plain)
         # The columns are linear in the inputs, so the gradient carries their coefficients back.
         person = torch.zeros(1, *standard.shape[1:], requires_grad=True)
         score = (expand(person) * scales).flatten() @ ridge.coefficients
         return ridge, torch.autograd.grad(score, person)[0][0]
+
+    def _block_factors(self, columns: Tensor, sizes: list[int], held: HeldEqual) -> Tensor:
+        """(n, channels): how much each family counts at each scale. ``sizes`` are the scales' lengths along n."""
+        families = self.method.feature_set.families
+        widths = [len(FAMILIES[family].maps) for family in families] if columns.shape[2] > 1 else [1]
+        blocks = (block.flatten(1) for scale in columns.split(sizes, 1) for block in scale.split(widths, 2))
+        factors = block_factors(blocks, self.labels, held).view(len(sizes), len(widths))
+        return factors.repeat_interleave(torch.tensor(sizes), 0).repeat_interleave(torch.tensor(widths), 1)
 
     def fit_network(self, fit: Fit, inputs: Tensor, left_out: np.ndarray, device: torch.device | str) -> Fit:
         """Train the network on what the linear path misses in left-out people. ``inputs`` are used up."""
@@ -189,11 +201,11 @@ class _Learner:
         return (self.patches.means(z) if self.method.by_vertex else z).square().log1p()
 
 
-def _by_scale(standard: Tensor, held: HeldEqual, patches: Patches) -> Callable[[Tensor], Tensor]:
+def _by_scale(standard: Tensor, held: HeldEqual, patches: Patches) -> tuple[Callable[[Tensor], Tensor], list[int]]:
     """The function that gives each patch less its region, each region, and each pair of left and right regions.
 
-    Each of the three has the same total variance in these people. A small lesion would otherwise be lost in the
-    variation of whole regions, and a wide disease in the number of patches.
+    The lengths of those three scales come with it. Each has the same total variance in these people. A small lesion
+    would otherwise be lost in the variation of whole regions, and a wide disease in the number of patches.
     """
     regions, pairs = (patches.region_means(bilateral=both) for both in (False, True))
 
@@ -207,7 +219,7 @@ def _by_scale(standard: Tensor, held: HeldEqual, patches: Patches) -> Callable[[
             for each in parts(standard)
         ]
     )
-    return lambda values: torch.cat(parts(values), 1).mul_(factors)
+    return lambda values: torch.cat(parts(values), 1).mul_(factors), [len(patches), len(regions), len(pairs)]
 
 
 def _scaling(values: Tensor, held: HeldEqual) -> tuple[Tensor, Tensor]:

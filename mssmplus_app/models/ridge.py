@@ -14,6 +14,8 @@ from mssmplus_app.stats.tensors import as_float32
 
 PENALTIES = np.logspace(-2, 3, 16)  # times the mean squared length of a person's inputs
 COLUMNS_AT_ONCE = 2**14
+BLOCK_PRIOR = 0.5  # a block's variance is drawn towards the usual one, as if by so many further degrees of freedom
+BLOCK_ROUNDS, BLOCK_PEOPLE = 4, 800  # more of either changes next to nothing
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,38 @@ def fit_ridge(
     return Ridge(coefficients, intercept - float(centre @ coefficients), projector, scores * slope + intercept, penalty)
 
 
+def block_factors(blocks: Iterable[Tensor], labels: np.ndarray, held: HeldEqual) -> Tensor:
+    """A factor for each block of columns (n_people, n_columns), so that one penalty suits them all.
+
+    Each block's coefficients have a variance of their own, which MacKay's updates lead to a high marginal likelihood.
+    """
+    rows = slice(None, None, -(-len(labels) // BLOCK_PEOPLE))
+    axes, root, factors = as_float32(held.axes[rows]), np.sqrt(held.weights), held.root_factors
+
+    def removed(values: Tensor) -> Tensor:
+        return (values[rows] * as_float32(root[rows, None])).addmm_(axes, as_float32(factors * root) @ values, alpha=-1)
+
+    grams = torch.stack([_gram(removed(block)) for block in blocks])
+    target = removed(as_float32(labels - np.average(labels, weights=held.weights))[:, None])[:, 0]
+    free, size = len(target) * (1 - held.explained.sum() / len(labels)), grams.diagonal(dim1=1, dim2=2).mean(1).sum()
+    if not (size > 0 and target.norm() > 0):
+        return torch.ones(len(grams))
+    grams, variances = grams.flatten(1).div_(size), torch.ones(len(grams))
+    for _ in range(BLOCK_ROUNDS):
+        inverse = torch.cholesky_inverse(
+            torch.linalg.cholesky((variances @ grams).view(len(target), -1) + torch.eye(len(target)))
+        )
+        dual = inverse @ target
+        squares = variances**2 * (grams @ torch.outer(dual, dual).flatten()).clamp(min=0) * free / (dual @ target)
+        freedom, usual = variances * (grams @ inverse.flatten()), variances.log().mean().exp()
+        variances = ((squares + BLOCK_PRIOR * usual) / (freedom + BLOCK_PRIOR)).clamp(max=1 / PENALTIES[0] ** 2)
+    return (variances / variances.log().mean().exp()).sqrt()
+
+
+def _gram(rows: Tensor) -> Tensor:
+    return torch.from_numpy(rows.numpy() @ rows.numpy().T)  # NumPy computes only one triangle
+
+
 def _solve(inputs: Tensor, labels: np.ndarray, held: HeldEqual, by_evidence: bool) -> tuple[Tensor, np.ndarray, float]:
     """The coefficients, leave-one-out errors and penalty. One eigendecomposition serves every penalty and person."""
     root, factors = np.sqrt(held.weights), held.root_factors
@@ -91,7 +125,7 @@ def _principal_axes(parts: Iterable[Tensor], n_rows: int, n_columns: int) -> tup
     if n_columns >= n_rows:
         gram = torch.zeros(n_rows, n_rows)
         for part in parts:
-            gram += torch.from_numpy(part.numpy() @ part.numpy().T)  # NumPy computes only one triangle
+            gram += _gram(part)
         spectrum, vectors = torch.linalg.eigh(gram)
     else:
         whole = torch.cat(list(parts), dim=1)
