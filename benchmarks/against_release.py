@@ -57,6 +57,8 @@ def main() -> None:
     parser.add_argument("fsaverage", type=Path, help="FreeSurfer's fsaverage folder")
     parser.add_argument("folder", type=Path, help="as for paper_size.py, whose cohorts are shared")
     parser.add_argument("--people", type=int, nargs="*", default=[300, 2138])
+    parser.add_argument("--seed", type=int, default=0, help="of those people")
+    parser.add_argument("--sweep", action=argparse.BooleanOptionalAction, default=True)
     arguments, rows = parser.parse_args(), []
     release, template = arguments.release.absolute(), load_template("fsaverage", arguments.fsaverage.absolute())
     with tempfile.TemporaryDirectory() as scratch:
@@ -64,9 +66,10 @@ def main() -> None:
         for package in (release, None):
             group_level(demo, "--permutations 199 --models linear --fwhm 45", package)
             shutil.rmtree(demo / "output/work")
-        rows.append(side_by_side("A sweep with a network, on the demo", demo, SWEEP, release, "sweep"))
+        if arguments.sweep:
+            rows.append(side_by_side("A sweep with a network, on the demo", demo, SWEEP, release, "sweep"))
     for people in arguments.people:
-        folder = papers_cohort(arguments.folder, template, people)
+        folder = papers_cohort(arguments.folder, template, people, arguments.seed)
         rows.append(side_by_side(f"`group`, {people:,} people on fsaverage", folder, "", release, "classification"))
     print(markdown(pd.DataFrame(rows)))
 

@@ -55,11 +55,13 @@ def papers_people(count: int) -> pd.DataFrame:
     return people.assign(participant_id=[f"sub-{number:04}" for number in range(count)]).reset_index(drop=True)
 
 
-def papers_cohort(scratch: Path, template: Template, count: int) -> Path:
+def papers_cohort(scratch: Path, template: Template, count: int, seed: int = 0) -> Path:
     """A folder with ``bids`` and ``output``, which is written once."""
-    folder = scratch.absolute() / f"{count}-people"
+    folder = scratch.absolute() / f"{count}-people-{seed}"
     if not (folder / "written.txt").exists():
-        write_cohort(Simulation(template, Scenario(), papers_people(count)), folder / "bids", folder / "output")
+        write_cohort(
+            Simulation(template, Scenario(seed=seed), papers_people(count)), folder / "bids", folder / "output"
+        )
         (folder / "written.txt").touch()
     return folder
 
