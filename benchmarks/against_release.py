@@ -39,6 +39,7 @@ def side_by_side(work: str, folder: Path, options: str, release: Path, table: st
         "The release": f"{theirs.seconds:.0f} s",
         "Now": f"{ours.seconds:.0f} s",
         "Times faster": f"{theirs.seconds / ours.seconds:.1f}",
+        "Smoothing and permuting, then and now": f"{theirs.stages['Permuting']} s, {ours.stages['Permuting']} s",
         "Printed estimate": f"{estimate_s(ours)} s",
         "Peak memory": f"{ours.peak_gb:.1f} GB",
         "SV-ViT's AUROC, then and now": f"{scores['theirs']:.3f}, {scores['ours']:.3f}",
