@@ -28,12 +28,13 @@ def estimate_s(run: Run) -> int:
 
 def side_by_side(work: str, folder: Path, options: str, release: Path, table: str) -> dict[str, str]:
     runs, scores = {}, {}
-    for side, package in {"theirs": release, "ours": None}.items():
+    for side, package in {"ours": None, "theirs": release}.items():
         start_afresh(folder)
         runs[side] = group_level(folder, f"{options} -w {folder}/work --name {side}", package)
         metrics = pd.read_csv(folder / f"output/group/{side}/{table}/metrics.tsv", sep="\t")
         scores[side] = metrics.query("features == 'mssmplus' and model == 'sv-vit'")["auroc"].item()
-    theirs, ours = runs.values()
+        print(f"{work}, {side}: {runs[side].seconds:.0f} s, AUROC {scores[side]:.3f}", runs[side].stages, flush=True)
+    ours, theirs = runs.values()
     return {
         "Work": work,
         "The release": f"{theirs.seconds:.0f} s",

@@ -84,7 +84,9 @@ def test_the_demo_and_its_output_are_valid_bids(bids, output):
 def test_bidsignore_names_only_what_the_validator_does_not_know(output, person, tmp_path):
     copy_with_only(person, output, tmp_path / "copy")
     (tmp_path / "copy/.bidsignore").unlink()
-    (tmp_path / "copy/work/file").touch()
+    for folder in ("work", "longitudinal"):
+        (tmp_path / "copy" / folder).mkdir(exist_ok=True)
+        (tmp_path / "copy" / folder / "file").touch()
 
     errors = validator_errors(tmp_path / "copy")
 

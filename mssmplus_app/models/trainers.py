@@ -50,10 +50,11 @@ class Trainers:
         beside = own_run.parent.glob("*") if own_run.parent.name == "group" else ()
         found = cls([], [], [], [])
         runs = {own_run, *output.glob("group/*"), *beside}
-        for path in sorted(path for run in runs for path in run.glob("cohort*.tsv")):
-            run, rows = path.parent, _training_rows(path)
-            if run != own_run and cohort_digest(rows) not in digests:
-                continue
+        tables = {path: _training_rows(path) for run in runs for path in run.glob("cohort*.tsv")}
+        named = {path for path, rows in tables.items() if cohort_digest(rows) in digests}
+        own = {path for path in tables if path.parent == own_run}
+        for path in sorted(named if named & own else named | own):  # a model of format 1 names no table
+            run, rows = path.parent, tables[path]
             scans = list(map(parse_id, rows["participant_id"], rows["session_id"].fillna("")))
             if run.is_relative_to(output):
                 found.labels.extend(rows["participant_id"])

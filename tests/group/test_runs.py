@@ -61,9 +61,10 @@ def test_a_run_that_failed_halfway_leaves_no_results_and_resumes(lab, monkeypatc
         broken.setattr("mssmplus_app.models.cross_validation.save_model", lambda *_: open("/dev/full", "w").truncate(1))  # noqa: PTH123, SIM115
         assert lab.run(*QUICK) == Exit.CANNOT_WRITE
     assert not (lab.output / "group/ADvsCN").exists()
-    for path in (next(lab.output.glob(f"work/{part}")) for part in ("fits/*/outcome.pt", "store/*/values.f32")):
+    for path in (next(lab.output.glob(f"work/{part}")) for part in ("fits/*/result.pt", "store/*/values.f32")):
         path.write_bytes(b"")
-    assert lab.results(*QUICK).metrics().auroc.item() > 0.9
+    resumed, fresh = lab.results(*QUICK), lab.results(*QUICK, "-w", lab.output / "unbroken", name="fresh")
+    assert resumed.table("classification/predictions").equals(fresh.table("classification/predictions"))
 
 
 def test_other_settings_or_data_neither_mix_with_earlier_results_nor_lose_them(lab):
@@ -81,7 +82,8 @@ def test_other_settings_or_data_neither_mix_with_earlier_results_nor_lose_them(l
 
 def test_missing_and_constant_vertices_are_masked_and_spread_nowhere(lab):
     side = lab.simulation.template.hemispheres[0]
-    clean, (nan, zero, constant) = lab.results(*QUICK).map("thickness", "r2"), [100, 3000, 6000]
+    sound, (nan, zero, constant) = lab.results(*QUICK), [100, 3000, 6000]
+    clean, probabilities = sound.map("thickness", "r2"), sound.table("classification/predictions").probability
     change(lab.file("001"), np.flatnonzero(side.cortex)[nan], np.nan)
     change(lab.file("002"), np.flatnonzero(side.cortex)[zero], 0)
     for label in lab.simulation.people.participant_id:
@@ -96,7 +98,7 @@ def test_missing_and_constant_vertices_are_masked_and_spread_nowhere(lab):
     assert_array_equal(r2[[nan, zero, constant]], 0)
     assert_allclose(r2[far], clean[far], atol=1e-5)
     assert_allclose(r2[r2 > 0], clean[r2 > 0], atol=0.1)
-    assert results.metrics().auroc.item() > 0.9
+    assert_allclose(results.table("classification/predictions").probability, probabilities, atol=0.01)
 
 
 def test_maps_from_coefficients_equal_those_from_vertices(make_lab, tmp_path, monkeypatch):

@@ -117,11 +117,12 @@ def test_adapting_makes_a_new_sites_controls_score_like_the_others(abroad, model
     assert abs(logits[scored.vendor == "Philips"].mean() - logits[scored.vendor != "Philips"].mean()) < logits.std()
 
 
-def test_an_adapted_model_never_replaces_the_one_that_it_came_from(abroad, model):
+def test_an_adapted_model_never_replaces_the_one_that_it_came_from(abroad, trained):
+    model = trained.folder / "models/mssm_linear"
     before = (model / "model.json").read_bytes()
     adaptation = mp.load_model(model).adapt(mp.load_cohort(abroad.bids, abroad.output, "mssm", nprocs=1))
     with pytest.raises(mp.InputError, match="Choose a new folder"):
-        adaptation.save(model.parents[1])
+        adaptation.save(trained.folder)
     assert (model / "model.json").read_bytes() == before
 
 
