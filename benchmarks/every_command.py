@@ -60,7 +60,7 @@ def runs(folder: Path, people: int, seed: int) -> Iterator[tuple[str, Run]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--people", type=int, nargs="+", default=[150, 900])
+    parser.add_argument("--people", type=int, nargs="+", default=[150, 600])
     parser.add_argument("--seed", type=int, default=808)
     arguments, columns = parser.parse_args(), {}
     for people in arguments.people:

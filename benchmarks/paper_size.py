@@ -21,8 +21,6 @@ from mssmplus_app.demo.simulation import Scenario, Simulation
 from mssmplus_app.io.files import write_table
 from mssmplus_app.io.template import Template, load_template
 from mssmplus_app.stats.tensors import product
-from mssmplus_app.surface.smoothing import Smoother, smoothing_steps
-from mssmplus_app.surface.tiles import smooth_tiles
 
 # Vendor, diagnosis, mean and SD of age, women and men: Table 2 of the paper, and 50 more controls of each vendor.
 STRATA = [
@@ -121,20 +119,14 @@ def multiplications_a_second() -> float:
 
 def limits(folder: Path, template: Template, people: int, maps: Run, models: Run) -> pd.DataFrame:
     files, store = sorted(folder.glob("output/sub-*/anat/*.gii")), sorted(folder.glob("work/store/*/values.f32"))
-    store_s, rate, tiles = reading_s(store), multiplications_a_second(), []
-    for side in template:
-        steps = smoothing_steps(10, side.areas_mm2.mean())
-        smoother = Smoother(side.cortex_adjacency, side.cortex[side.cortex], steps)
-        tiles += smooth_tiles([smoother], side.sphere.coordinates[side.cortex], people)
-    products = sum((t.rows.stop - t.rows.start) * (people + (t.basis is not None) * len(t.vertices)) for t in tiles)
+    store_s, rate = reading_s(store), multiplications_a_second()
     copy_s = reading_s(files) + writing_s(folder, sum(path.stat().st_size for path in store))
     smoothing = maps.stages["Smoothing hemisphere L"] + maps.stages["Smoothing hemisphere R"]
     testing, product_s = maps.stages["Permuting"] - smoothing, N_MAPS * N_LABELLINGS / rate
     rows = [
         ("GIFTI files into the store", maps.stages["Reading features"], "Reading and writing as much", copy_s),
         ("Smoothing", smoothing, "Reading the store", store_s),
-        ("Permutations and clusters", testing, "Their matrix products", products * product_s),
-        ("The same", testing, "The product at every vertex", template.n_cortex * people * product_s),
+        ("Permutations and clusters", testing, "The product at every vertex", template.n_cortex * people * product_s),
         ("The sums of four folds", models.stages["Summing the folds"], "Reading the store", store_s),
     ]
     cells = [(stage, f"{own} s", limit, duration(least), f"{own / least:.2g}") for stage, own, limit, least in rows]
