@@ -22,7 +22,7 @@ from mssmplus_app.work.resources import PARENT_GB, Cost, describe, free_disk_gb
 log = logging.getLogger(__name__)
 
 READING_S_PER_GB = 4
-WRITING_S_PER_VERTEX = 4e-5  # to cut the supervertices, save the results and draw the report
+WRITING_S, WRITING_S_PER_VERTEX = 7, 4e-5  # to cut the supervertices, judge and save the results, and draw the report
 SLOW_S = 3600
 
 
@@ -145,7 +145,9 @@ def _stages(
         if each.methods:
             setup = Setup.of(question, settings.keywords(ModelOptions))
             methods += resolve_name(f"mssmplus_app.models.{each.methods}")(setup)
-    stages["Writing the results"] = [Cost(3 + WRITING_S_PER_VERTEX * question.cohort.template.n_cortex, PARENT_GB, 0)]
+    stages["Writing the results"] = [
+        Cost(WRITING_S + WRITING_S_PER_VERTEX * question.cohort.template.n_cortex, PARENT_GB, 0)
+    ]
     return stages | (setup.costs(methods) if methods else {})
 
 
