@@ -29,7 +29,7 @@ GROUP = {
     "`classify --harmonize site`, `linear`": f"--analyses classify {LINEAR} --harmonize site",
     "`sweep`": "--analyses sweep --seed 1",
     "`ablation`, `linear`": f"--analyses ablation {LINEAR} --seed 2",
-    "`vendors`, `linear`": f"--analyses vendors {LINEAR} --seed 3",
+    "`vendors`, `linear`": f"--analyses vendors {LINEAR} --groups AD MCI,CN",
     "`group --model`, every visit": "--model {model}",
 }
 
