@@ -14,6 +14,7 @@ from matplotlib.colors import Colormap, ListedColormap, Normalize
 from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
+from mssmplus_app.io.surface_maps import SURFACES
 from mssmplus_app.io.template import Template
 from mssmplus_app.reports.brain import DIRECTIONS, brain_views, colour_table
 from mssmplus_app.reports.plots import FAINT, INK, plain
@@ -24,7 +25,6 @@ LINE, GAP = 64, 40
 BAR = 360, 22
 STRENGTH = ListedColormap(matplotlib.colormaps["viridis"](np.linspace(0.45, 1, 256)))  # neither red, blue nor gray
 HEMIS = {"both": "LR", "left": "L", "right": "R", "L": "L", "R": "R"}
-SURFACES = ("pial", "inflated", "white")
 
 
 def plot_map(

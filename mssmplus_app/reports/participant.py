@@ -100,7 +100,7 @@ def _estimate_pial(native: NativeHemisphere) -> Mesh:
 
 def _map_figure(name: str, values: Mapping[str, np.ndarray], template: Template) -> dict[str, Any]:
     family = FAMILIES[name]
-    shown = len(family.maps) // 2
+    shown = family.maps.index(family.middle_map)
     meshes = {hemi: each[:, shown] for hemi, each in values.items()}
     low, high = np.percentile(template.to_cortex(meshes.values())[::8], [2, 98])
     cmap = "viridis"
