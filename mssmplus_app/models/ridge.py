@@ -15,7 +15,8 @@ from mssmplus_app.stats.tensors import as_float32
 PENALTIES = np.logspace(-2, 3, 16)  # times the mean squared length of a person's inputs
 COLUMNS_AT_ONCE = 2**14
 BLOCK_PRIOR = 0.5  # a block's variance is drawn towards the usual one, as if by so many further degrees of freedom
-BLOCK_ROUNDS, BLOCK_PEOPLE = 4, 800  # more of either changes next to nothing
+BLOCK_ROUNDS = 4  # 8 or 20 gave the same accuracy
+BLOCK_PEOPLE = 800  # bounds the time and memory of a Gram matrix for each block
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ EARLIER_RECIPE = replace(PLAIN, limit=20.0)
 
 
 def save_model(model: Ensemble, folder: Path) -> None:
-    """``model.json`` goes first and comes last, so a folder that was cut short is no model."""
+    """Replace any model there. ``model.json`` is deleted first and written last, so half a folder is no model."""
     folder.mkdir(parents=True, exist_ok=True)
     for earlier in [folder / "model.json", *folder.glob("fold-*.safetensors"), folder / "shared.safetensors"]:
         earlier.unlink(missing_ok=True)
