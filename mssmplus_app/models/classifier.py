@@ -80,10 +80,12 @@ def without_faults(standard: Tensor, limit: float) -> Tensor:
     It must be that far both from the training mean and from the rest of its own scan, so a scanner that shifts or
     stretches a whole map changes nothing.
     """
-    if not limit or not (standard.abs() > limit).any():
+    if not limit or not (suspect := (standard.abs() > limit).any(1)).any():
         return standard
-    median = standard.median(1, keepdim=True).values
-    distance = (standard - median).abs()
+    maps, mended = standard.mT[suspect], standard.clone()  # medians are slow, and few maps need them
+    median = maps.median(1, keepdim=True).values
+    distance = (maps - median).abs()
     spread = (MAD_TO_SD * distance.median(1, keepdim=True).values).clamp(min=1)
-    excess = torch.minimum(distance, standard.abs()) / (limit * spread)
-    return torch.where(excess > 1, median + (standard - median) * (2 / excess - 1).clamp(min=0), standard)
+    excess = torch.minimum(distance, maps.abs()) / (limit * spread)
+    mended.mT[suspect] = torch.where(excess > 1, median + (maps - median) * (2 / excess - 1).clamp(min=0), maps)
+    return mended

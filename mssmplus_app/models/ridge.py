@@ -72,13 +72,8 @@ def block_factors(blocks: Iterable[Tensor], labels: np.ndarray, held: HeldEqual)
     Each block's coefficients have a variance of their own, which MacKay's updates lead to a high marginal likelihood.
     """
     rows = slice(None, None, -(-len(labels) // BLOCK_PEOPLE))
-    axes, root, factors = as_float32(held.axes[rows]), np.sqrt(held.weights), held.root_factors
-
-    def removed(values: Tensor) -> Tensor:
-        return (values[rows] * as_float32(root[rows, None])).addmm_(axes, as_float32(factors * root) @ values, alpha=-1)
-
-    grams = torch.stack([_gram(removed(block)) for block in blocks])
-    target = removed(as_float32(labels - np.average(labels, weights=held.weights))[:, None])[:, 0]
+    grams = torch.stack([_gram(_freed(block, held, rows)) for block in blocks])
+    target = _freed(as_float32(labels - np.average(labels, weights=held.weights))[:, None], held, rows)[:, 0]
     free, size = len(target) * (1 - held.explained.sum() / len(labels)), grams.diagonal(dim1=1, dim2=2).mean(1).sum()
     if not (size > 0 and target.norm() > 0):
         return torch.ones(len(grams))
@@ -94,6 +89,13 @@ def block_factors(blocks: Iterable[Tensor], labels: np.ndarray, held: HeldEqual)
     return (variances / variances.log().mean().exp()).sqrt()
 
 
+def _freed(values: Tensor, held: HeldEqual, rows: slice = slice(None)) -> Tensor:
+    """Some ``rows`` of ``values`` (n_people, n_columns), weighted and free of the covariates."""
+    root = np.sqrt(held.weights)
+    effects = as_float32(held.root_factors * root) @ values
+    return (values[rows] * as_float32(root[rows, None])).addmm_(as_float32(held.axes[rows]), effects, alpha=-1)
+
+
 def _gram(rows: Tensor) -> Tensor:
     return torch.from_numpy(rows.numpy() @ rows.numpy().T)  # NumPy computes only one triangle
 
@@ -105,11 +107,8 @@ def _solve(inputs: Tensor, labels: np.ndarray, held: HeldEqual, by_evidence: boo
     def removed(values: np.ndarray) -> np.ndarray:
         return values - held.axes @ (factors @ values)
 
-    def removed_inputs(columns: slice) -> Tensor:
-        scaled = inputs[:, columns] * as_float32(root)[:, None]
-        return scaled.addmm_(as_float32(held.axes), as_float32(factors) @ scaled, alpha=-1)
-
-    spectrum, vectors = _principal_axes(map(removed_inputs, spans(inputs.shape[1], COLUMNS_AT_ONCE)), *inputs.shape)
+    parts = (_freed(inputs[:, columns], held) for columns in spans(inputs.shape[1], COLUMNS_AT_ONCE))
+    spectrum, vectors = _principal_axes(parts, *inputs.shape)
     penalties = PENALTIES * max(spectrum.sum() / len(labels), 1e-12)
     target, shrinkage = removed(root * labels), spectrum[:, None] / (spectrum[:, None] + penalties)
     misfit = target[:, None] - vectors @ (shrinkage * (vectors.T @ target)[:, None])
