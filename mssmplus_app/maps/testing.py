@@ -16,6 +16,7 @@ from mssmplus_app.messages import progress
 from mssmplus_app.options import MapOptions, QuestionOptions
 from mssmplus_app.recipes import Config
 from mssmplus_app.stats.design import age_design
+from mssmplus_app.stats.labellings import LANES
 from mssmplus_app.stats.permutation import TFCE_BYTES, GroupMap, PermutationTest, Surface
 from mssmplus_app.stats.pls import PublishedScores
 from mssmplus_app.stats.streaming import spans
@@ -192,11 +193,8 @@ class MapLoad:
 
     def cost(self, threads: int) -> Cost:
         """The constants are seconds and bytes, as measured on fsaverage."""
-        permutations, share, by_tfce = (
-            self.options.permutations,
-            self._compressed_share,
-            self.options.correction == "tfce",
-        )
+        permutations, share = self.options.permutations, self._compressed_share
+        by_tfce = self.options.correction == "tfce"
         values, statistics = self.people * self.vertices * self.maps, self.vertices * permutations
         each_map = 2.5e-11 * self.people * (0.3 * share if share < 1 else 1) + 8e-10
         seconds = values * 2.5e-8 + statistics * (self.maps * each_map + self.sets * (3.5e-8 if by_tfce else 1.3e-9))
@@ -206,8 +204,10 @@ class MapLoad:
         page = min(HALF_PAGE_BYTES, 2 * values) * (1 + share)
         tile = 4 * TILE_SIZE * (self.sets * permutations + 4 * self.maps * self.people)
         correction: float
-        if by_tfce:  # of one hemisphere: a run of whole maps, and each vertex's moments
-            correction = min(TFCE_BYTES, 2 * statistics * self.sets) + 4 * self.vertices * (self.maps + 3) ** 2
+        if by_tfce:  # of one hemisphere: a run of whole maps, each vertex's moments, and the tiles' sketches
+            sketches, labelling = 2 * values * share / 3 * (share < 1), 2 * self.vertices * self.sets
+            run = min(max(TFCE_BYTES - sketches, LANES * labelling), permutations * labelling)
+            correction = run + sketches + 4 * self.vertices * (self.maps + 3) ** 2
         else:
             correction = statistics / 2 * self.options.cluster_p * (4 * self.sets + 16 * min(threads, self.sets))
         memory = labellings + results + correction + threads * (1e8 + max(page, tile))

@@ -14,6 +14,9 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
+from mssmplus_app.surface.vectors import load, store
+
+GROUP = 16  # maps whose values at a vertex fill one cache line
 USUAL_RING = 6
 SHORTCUTS = 64  # levels at which a basin's node in the tree is looked up, and not walked to
 RECENT_PAIRS = 4096
@@ -65,11 +68,14 @@ class Enhancer:
         self.order = reverse_cuthill_mckee(graph, symmetric_mode=True)  # neighbours then lie close in memory
         self.places, graph = np.argsort(self.order), graph[self.order][:, self.order]
         self._rings = graph.indptr.astype(np.uint32), graph.indices.astype(np.uint32)
-        self._edges = np.column_stack(sparse.tril(graph, format="csr").nonzero()).astype(np.uint32)
         self._areas = areas[self.order].astype(np.float64)
 
     def enhance(self, heights: np.ndarray) -> np.ndarray:
         return np.sign(heights) * self._at_peaks(heights, np.arange(len(heights), dtype=np.uint32), len(heights))
+
+    def lay_out(self, maps: np.ndarray, vertices: np.ndarray, groups: np.ndarray) -> None:
+        """Put ``maps`` (len(vertices), n_maps) into ``groups`` (n_groups, n_vertices, ``GROUP``), for ``largest``."""
+        _lay_out(maps, self.places[vertices], groups[: maps.shape[1] // GROUP])
 
     def largest(self, maps: np.ndarray) -> list[float]:
         """The largest absolute value of each enhanced column of ``maps`` (n_vertices, n_maps)."""
@@ -81,8 +87,8 @@ class Enhancer:
 
     def _at_peaks(self, heights: np.ndarray, basins: np.ndarray, count: int) -> np.ndarray:
         """The absolute TFCE value at the top of each of ``count`` basins."""
-        pairs, saddles = _saddles(heights, basins, self._edges)
-        falling = np.argsort(-saddles)[: np.count_nonzero(saddles)]
+        pairs, saddles = _saddles(heights, basins, *self._rings)
+        falling = np.argsort(-saddles)
         parents, levels = np.zeros(2 * count, np.uint32), np.zeros(2 * count)
         root = _merge(pairs[falling], saddles[falling], np.arange(2 * count), parents, levels)
         parents[parents == 0] = root
@@ -94,10 +100,20 @@ class Enhancer:
 
 
 @numba.njit(cache=True, nogil=True)
+def _lay_out(maps: np.ndarray, places: np.ndarray, groups: np.ndarray) -> None:
+    for group in range(len(groups)):
+        for row, place in enumerate(places):
+            store(groups[group], place * GROUP, load(maps, row * maps.shape[1] + group * GROUP, GROUP))
+
+
+@numba.njit(cache=True, nogil=True)
 def _basins(heights: np.ndarray, starts: np.ndarray, rings: np.ndarray, above: np.ndarray, numbers: np.ndarray) -> int:
     """Count the basins, and fill ``above`` with the one that each vertex's steepest way is in. Height 0 is basin 0."""
     count = 1
     for vertex in range(len(heights)):
+        if heights[vertex] == 0:  # half of a fused map
+            above[vertex], numbers[vertex] = vertex, 0
+            continue
         sign, best, start, stop = np.sign(heights[vertex]), np.uint32(vertex), starts[vertex], starts[vertex + 1]
         highest = heights[vertex] * sign
         if stop - start == USUAL_RING:  # a loop of fixed length is unrolled
@@ -109,9 +125,8 @@ def _basins(heights: np.ndarray, starts: np.ndarray, rings: np.ndarray, above: n
             for slot in range(start, stop):
                 height = heights[rings[slot]] * sign
                 best, highest = rings[slot] if height > highest else best, max(height, highest)
-        is_peak = (best == vertex) & (sign != 0)
-        above[vertex], numbers[vertex] = best, count * is_peak
-        count += is_peak
+        above[vertex], numbers[vertex] = best, count
+        count += best == vertex
     moved = True
     while moved:  # each sweep at least doubles the way that a vertex has come
         moved = False
@@ -127,24 +142,32 @@ def _basins(heights: np.ndarray, starts: np.ndarray, rings: np.ndarray, above: n
 
 
 @numba.njit(cache=True, nogil=True)
-def _saddles(heights: np.ndarray, basins: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _saddles(
+    heights: np.ndarray, basins: np.ndarray, starts: np.ndarray, rings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of basins of one sign that touch, and the heights at which they do. A pair may come more than once."""
-    crossing, n_crossing = np.empty(len(edges) + 1, np.uint32), np.uint32(0)
-    for edge in range(len(edges)):  # without a branch, which the processor would often guess wrong
-        crossing[n_crossing] = edge
-        n_crossing += np.uint32(basins[edges[edge, 0]] != basins[edges[edge, 1]])
-    pairs, levels = np.zeros((n_crossing + 1, 2), np.uint32), np.zeros(n_crossing + 1, np.float32)
-    recent, count = np.zeros(RECENT_PAIRS, np.uint32), 1
-    for edge in crossing[:n_crossing]:
-        one, other = edges[edge, 0], edges[edge, 1]
-        low, high = min(basins[one], basins[other]), max(basins[one], basins[other])
-        key = (low * np.uint32(61) + high) % np.uint32(RECENT_PAIRS)
-        if (pairs[recent[key], 0] != low) | (pairs[recent[key], 1] != high):
-            pairs[count, 0], pairs[count, 1], recent[key] = low, high, count
-            count += 1
-        level = max(min(heights[one], heights[other]), -max(heights[one], heights[other]))  # below 0 if signs differ
-        levels[recent[key]] = max(levels[recent[key]], level)
-    return pairs[:count], levels[:count]
+    pairs, levels = np.empty((len(rings) // 2 + 1, 2), np.uint32), np.empty(len(rings) // 2 + 1, np.float32)
+    pairs[0], levels[0], recent, count = 0, 0, np.zeros(RECENT_PAIRS, np.uint32), 1
+    for one in range(len(heights)):
+        if heights[one] == 0:
+            continue
+        start, stop, low = starts[one], starts[one + 1], basins[one]
+        if stop - start == USUAL_RING:
+            highest = low
+            for slot in range(USUAL_RING):
+                highest = max(highest, basins[rings[start + np.uint32(slot)]])
+            if highest == low:  # most vertices lie inside their basin
+                continue
+        for slot in range(start, stop):
+            other = rings[slot]
+            high, level = basins[other], max(min(heights[one], heights[other]), -max(heights[one], heights[other]))
+            if (high > low) & (level > 0):  # the level is below 0 if the signs differ
+                key = (low * np.uint32(61) + high) % np.uint32(RECENT_PAIRS)
+                if (pairs[recent[key], 0] != low) | (pairs[recent[key], 1] != high):
+                    pairs[count, 0], pairs[count, 1], levels[count], recent[key] = low, high, 0, count
+                    count += 1
+                levels[recent[key]] = max(levels[recent[key]], level)
+    return pairs[1:count], levels[1:count]
 
 
 @numba.njit(cache=True, nogil=True)
@@ -192,6 +215,8 @@ def _integrate(
     """Fill in each node's ``value`` (three times its TFCE), its ``area``, and the area of its ``children``."""
     for vertex in range(len(heights)):  # a vertex belongs to the node that is its cluster at its own height
         height = np.float64(abs(heights[vertex]))
+        if height == 0:
+            continue
         node = shortcuts[basins[vertex], np.uint32(min(height * per_height, shortcuts.shape[1] - 1))]
         while levels[parents[node]] > height:
             node = parents[node]

@@ -14,17 +14,17 @@ from numpy.typing import ArrayLike
 from scipy import sparse, stats
 
 from mssmplus_app.stats.clusters import find_clusters, largest_clusters, passing, tally
-from mssmplus_app.stats.enhancement import Enhancer
+from mssmplus_app.stats.enhancement import GROUP, Enhancer
 from mssmplus_app.stats.labellings import LANES, RANDOMIZATIONS, Labellings
 from mssmplus_app.stats.streaming import Features, spans
 from mssmplus_app.stats.tensors import as_tensor, own_threads
 from mssmplus_app.stats.vertexwise import Moments, Sketch, Vertexwise
 from mssmplus_app.surface.tiles import TILE_SIZE, Tile, plain_tiles
+from mssmplus_app.surface.vectors import aligned_zeros
 
 CORRECTIONS = ("cluster", "tfce")
 TIE = 1 - 1e-5  # values of r² or TFCE that are closer than this differ by rounding
-TFCE_BYTES = 2**30  # TFCE needs a labelling's whole map, so it takes as many labellings at a time as fit into this
-TFCE_GROUP = 16  # labellings whose values at a vertex fill one cache line
+TFCE_BYTES = 2**30  # for the tiles' sketches and, since TFCE needs whole maps, as many labellings' maps as then fit
 Columns = dict[str, np.ndarray]  # what is kept of one feature set, vertex after vertex
 
 
@@ -299,11 +299,12 @@ class _SurfaceTest:
             self._reordered(_joined(own)) for own in zip(*self.in_threads(self._calibrate, self.tiles), strict=True)
         ]
         n_vertices, n, largest, told = len(self.order), len(self.design.rows), [], 0
-        step = min(max(TFCE_BYTES // (4 * len(by_set) * n_vertices * LANES), 1) * LANES, len(self.design.padded))
-        heights = np.empty((len(by_set), step // TFCE_GROUP, n_vertices, TFCE_GROUP), np.float32)
+        room = TFCE_BYTES - sum(each.sketch.rows.nbytes for _, each in self.moments.values() if each.sketch)
+        step = min(max(room // (4 * len(by_set) * n_vertices * LANES), 1) * LANES, len(self.design.padded))
+        heights = aligned_zeros((len(by_set), step // GROUP, n_vertices, GROUP))
         for run in spans(len(self.design.padded), step):
-            list(self.in_threads(partial(self._fill_heights, by_set, run, enhancer.places, heights), self.tiles))
-            groups = heights[:, : -(-(min(run.stop, n) - run.start) // TFCE_GROUP)]
+            list(self.in_threads(partial(self._fill_heights, by_set, run, enhancer, heights), self.tiles))
+            groups = heights[:, : -(-(min(run.stop, n) - run.start) // GROUP)]
             tops = list(self.in_threads(enhancer.largest, [group for own in groups for group in own]))
             largest.append(np.reshape(tops, (len(by_set), -1)))
             advance((done := n_vertices * min(run.stop, n) // n) - told)
@@ -332,17 +333,20 @@ class _SurfaceTest:
         return torch.stack([counted.sum(0)[:, None].expand_as(sums), sums, squares]).numpy()
 
     def _read(self, tile: Tile) -> tuple[torch.Tensor, Moments]:
-        """A tile's residuals and moments, as they are tested."""
-        (residuals, levels, usable), key = self._residuals(tile), tile.rows.start
+        """A tile's residuals and moments, as they are tested. TFCE asks often, so a sketched tile is read only once."""
+        tested = self.moments[tile.rows.start][1] if tile.rows.start in self.moments else None
+        if tested and tested.sketch:
+            return as_tensor(tested.sketch.rows), tested
+        residuals, levels, usable = self._residuals(tile)
         scaled = self.equalize(residuals) if self.equalize else residuals
-        if key not in self.moments:
+        if not tested:
             tested = ordinary = self.statistics.moments(residuals, levels, tile, usable)
             if self.equalize:
                 tested = self.statistics.moments(scaled, 0 * levels, tile, ordinary.scales > 0)
             if tile.basis is not None:
                 tested = replace(tested, sketch=Sketch.of(scaled, tile.basis, tested.scales))
-            self.moments[key] = ordinary, tested
-        return scaled, self.moments[key][1]
+            self.moments[tile.rows.start] = ordinary, tested
+        return as_tensor(tested.sketch.rows) if tested.sketch else scaled, tested
 
     def _describe(self, tile: Tile) -> Iterator[Columns]:
         """Each set's observed ``statistic``, and what the ordinary model says."""
@@ -377,7 +381,7 @@ class _SurfaceTest:
         return by_set
 
     def _fill_heights(
-        self, by_set: list[Columns], run: slice, places: np.ndarray, heights: np.ndarray, tile: Tile
+        self, by_set: list[Columns], run: slice, enhancer: Enhancer, heights: np.ndarray, tile: Tile
     ) -> None:
         table, at = self.statistics.table(*self._read(tile), self.design.padded[run]), tile.vertices
         for columns, maps, own, groups in zip(by_set, self.statistics.sets, table, heights, strict=True):
@@ -386,8 +390,7 @@ class _SurfaceTest:
             tallies = columns["tally"][at]
             tally(own, min(run.stop, len(self.design.rows)) - run.start, columns["reached"][at], tallies)
             columns["tally"][at] = tallies
-            own = self._heights(own, columns, at, len(maps)).reshape(len(own), -1, TFCE_GROUP)
-            groups[: own.shape[1], places[at]] = own.swapaxes(0, 1)
+            enhancer.lay_out(self._heights(own, columns, at, len(maps)), at, groups)
 
     def _heights(self, values: np.ndarray, columns: Columns, at: np.ndarray | slice, n_maps: int) -> np.ndarray:
         """What TFCE enhances: t for one map, and for several the part of their r's z-score that is above 0."""

@@ -31,7 +31,7 @@ class Sketch:
     It is found without the labels. Each piece of the tile has a few patterns, which are sums of the tile's patterns.
     """
 
-    from_rows: np.ndarray  # (n_patterns, n_rows)
+    rows: np.ndarray  # (n_patterns, n_maps, n_people)
     to_pieces: np.ndarray  # (n_pieces, n_piece_patterns, n_patterns)
     to_vertices: np.ndarray  # (n_vertices, n_piece_patterns)
 
@@ -46,7 +46,8 @@ class Sketch:
         (patterns,), (strengths,) = _leading((values * inverse)[None])
         pieces = np.pad(patterns, ((0, -len(basis) % PIECE_SIZE), (0, 0))).reshape(-1, PIECE_SIZE, len(strengths))
         local, _ = _leading(pieces * strengths)
-        parts = patterns.T @ (basis * inverse), local.mT @ pieces, np.vstack(list(local))[: len(basis)] * sizes
+        sketched = torch.tensordot(as_tensor(patterns.T @ (basis * inverse)), residuals, 1).numpy()
+        parts = sketched, local.mT @ pieces, np.vstack(list(local))[: len(basis)] * sizes
         return cls(*(np.ascontiguousarray(part, np.float32) for part in parts))
 
 
@@ -80,9 +81,9 @@ class Vertexwise:
         observed = residuals @ self.labellings.rows[0]
         pieces: Iterable[Tensor] = [residuals]
         if tile.basis is not None:
-            basis, by_column = as_tensor(tile.basis), residuals.flatten(1).T.contiguous()
+            basis, rows = as_tensor(tile.basis), residuals.flatten(1).numpy()
             observed, levels = basis @ observed, basis @ levels
-            pieces = (product(some, by_column).view(-1, *residuals.shape[1:]) for some in basis.split(128))
+            pieces = (as_tensor(some.numpy() @ rows).view(-1, *residuals.shape[1:]) for some in basis.split(128))
         grams = torch.cat([values @ values.mT for values in pieces])
         unit = inverse_spread(grams.diagonal(dim1=1, dim2=2).sqrt(), levels).numpy() * usable
         scales = unit * self.map_scales
@@ -103,17 +104,15 @@ class Vertexwise:
     def table(self, residuals: Tensor, moments: Moments, labellings: Tensor) -> np.ndarray:
         """(n_sets, n_vertices, n_labellings): r² for a set of several maps, and r with its sign for one map.
 
-        The number of ``labellings`` is a multiple of ``LANES``. The thread's next call overwrites the result, since
-        fresh memory would cost as much as filling it.
+        ``residuals`` are the sketch's rows, if there is one. The number of ``labellings`` is a multiple of ``LANES``.
+        The thread's next call overwrites the result, since fresh memory would cost as much as filling it.
         """
         shape = len(self.sets), len(moments.scales), len(labellings)
         if not hasattr(self._kept, "memory") or len(self._kept.memory) < np.prod(shape):
             self._kept.memory = aligned_zeros((int(np.prod(shape)),))
         table = self._kept.memory[: np.prod(shape)].reshape(shape)
         rows, step = residuals.flatten(0, 1), max(PRODUCT_VALUES // (moments.scales.size * LANES), 1) * LANES
-        if moments.sketch:
-            rows, step = (as_tensor(moments.sketch.from_rows) @ residuals.flatten(1)).view(-1, rows.shape[1]), RUN
-        for run in spans(len(labellings), step):
+        for run in spans(len(labellings), RUN if moments.sketch else step):
             products = product(rows, labellings[run]).contiguous().view(-1, residuals.shape[1], run.stop - run.start)
             self._fill(products.numpy(), moments, table, run.start)
         for own, tested in zip(table, self.tested(moments), strict=True):
