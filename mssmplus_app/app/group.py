@@ -21,7 +21,7 @@ from mssmplus_app.work.resources import PARENT_GB, Cost, describe, free_disk_gb
 
 log = logging.getLogger(__name__)
 
-READING_S_PER_GB = 4
+READING_S_PER_GB = 8
 WRITING_S, WRITING_S_PER_VERTEX = 7, 4e-5  # to cut the supervertices, judge and save the results, and draw the report
 SLOW_S = 3600
 
