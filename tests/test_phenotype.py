@@ -312,6 +312,20 @@ def test_identifiers_match_their_labels(tmp_path, column, identifier, label):
     assert values(look(tmp_path, f"{label} 70", exclude=table), "reason") == ["listed in --exclude", None]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,dx / OAS2_9001_MR2,AD / OAS2_9001_MR1,CN",
+        "Subject ID,MRI ID,Visit,dx / OAS2_9001,OAS2_9001_MR2,2,AD / OAS2_9001,OAS2_9001_MR1,1,CN",
+    ],
+)
+def test_a_table_or_a_list_may_name_a_visit_by_its_folder(tmp_path, content):
+    table, listed = write(tmp_path, "people.csv", content), write(tmp_path, "bad.txt", "OAS2_9001_MR2")
+    described = look(tmp_path, "OAS29001_ses-MR1 OAS29001_ses-MR2", phenotype=table, exclude=listed)
+    assert values(described, "diagnosis") == ["CN", "AD"]
+    assert values(described, "reason") == [None, "listed in --exclude"]
+
+
 def test_identifiers_that_collide_are_refused(tmp_path):
     table = write(tmp_path, "p.csv", "subject,dx / 1_23,AD / 12_3,AD")
     with pytest.raises(InputError, match="lines 2 and 3: '1_23' and '12_3' are both sub-123"):

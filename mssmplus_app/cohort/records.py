@@ -14,7 +14,7 @@ from mssmplus_app.cohort import values
 from mssmplus_app.cohort.values import ELAPSED, Cell, Column
 from mssmplus_app.cohort.visits import Visit, arrange, match_visits
 from mssmplus_app.io.bids import read_object, t1w_stem
-from mssmplus_app.io.scans import Scan, Subjects, legal, parse_id
+from mssmplus_app.io.scans import Scan, Subjects, legal, parse_folder_name, parse_id
 from mssmplus_app.io.selection import identifying_columns, scan_of
 from mssmplus_app.io.tables import FILENAME, PERSON, SESSION, VISIT, Row, Table, column_key, read_table
 from mssmplus_app.messages import Exit, InputError, listing
@@ -421,7 +421,7 @@ def _grouped(rows: Iterable[Row], key: str) -> dict[str, list[Row]]:
 
 def _require_same_person(first: Row, second: Row, subject: str) -> None:
     """``1_23`` and ``12_3`` are two people, although their labels are one."""
-    if len({parse_id(row.identifier).subject.removesuffix(".0") for row in (first, second)}) > 1:
+    if len({parse_folder_name(row.identifier).subject.removesuffix(".0") for row in (first, second)}) > 1:
         raise InputError(
             f"{first.table.path}, lines {first.line} and {second.line}: {first.identifier!r} and "
             f"{second.identifier!r} are both sub-{subject} once their illegal signs are removed. Rename one of them."

@@ -73,16 +73,7 @@ def _find_reconstructed(sources: Sources) -> Selection:
     if not (named := name_reconstructions(sources.bids_dir)):
         raise InputError(f"{sources.bids_dir} holds no cross-sectional reconstruction.", Exit.INVALID_DATASET)
     scans, skipped = select(list(named), sources, str(sources.bids_dir))
-    reconstructions, first_of = Reconstructions(subjects_dirs(sources), (), (), named), dict[Path, Scan]()
-    for scan in scans:
-        base = reconstructions.base_of(named[scan])
-        if base and (first := first_of.setdefault(named[scan].with_name(base), scan)).subject != scan.subject:
-            raise InputError(  # they would land on both sides of a cross-validation
-                f"{named[first]} and {named[scan]} share the longitudinal base {base}, so they are one person, but "
-                "their names would make them two. Name each visit PERSON_ses-VISIT; a folder of links will do.",
-                Exit.INVALID_DATASET,
-            )
-    return Selection(scans, skipped, reconstructions)
+    return Selection(scans, skipped, Reconstructions(subjects_dirs(sources), (), (), named))
 
 
 def list_scans(bids_dir: Path, subjects: Collection[str] | None = None) -> list[Scan]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from mssmplus_app.features import FAMILIES
-from mssmplus_app.io.scans import LEGAL_LABEL, Scan, legal, parse_id
+from mssmplus_app.io.scans import LEGAL_LABEL, Scan, legal, likely_visits, parse_folder_name, parse_id
 from mssmplus_app.messages import Exit, InputError, listing
 from mssmplus_app.options import Sources
 
@@ -211,12 +211,13 @@ def _reconstructions_in(place: Path) -> Iterator[tuple[str, Path]]:
 def name_reconstructions(place: Path) -> dict[Scan, Path]:
     """The scans of a subjects folder that stands in for a BIDS dataset. Names lose the signs that BIDS forbids."""
     folders = list(_reconstructions_in(place))
-    bases = {folder.with_name(folder.name.partition(LONG)[2]) for name, folder in folders if LONG in name}
-    named: dict[Scan, Path] = {}
+    streams = [(folder.parent, name.partition(LONG)) for name, folder in folders if LONG in name]
+    pairs = [(parent / visit, parent / base) for parent, (visit, _, base) in streams]
+    bases, named = {base for _, base in pairs}, dict[Scan, Path]()
     for name, folder in folders:
         if LONG in name or folder in bases or _is_marked_base(folder):
             continue
-        parsed = parse_id(name)
+        parsed = parse_folder_name(name)
         scan = Scan(legal(parsed.subject), legal(parsed.session or "") or None)
         if not scan.subject:
             raise InputError(f"{folder} has no Latin letter or digit in its name. Rename it.", Exit.INVALID_DATASET)
@@ -226,7 +227,27 @@ def name_reconstructions(place: Path) -> dict[Scan, Path]:
                 "Rename one of them.",
                 Exit.INVALID_DATASET,
             )
+    _require_whole_people(named, dict(pairs))
     return named
+
+
+def _require_whole_people(named: Mapping[Scan, Path], bases: Mapping[Path, Path]) -> None:
+    """One person under two labels would land on both sides of a cross-validation. ``bases`` are by a visit's folder."""
+    remedy, first_of = "Name each visit PERSON_ses-VISIT; a folder of links will do.", dict[Path, Scan]()
+    for scan, folder in named.items():
+        if (base := bases.get(folder)) and (first := first_of.setdefault(base, scan)).subject != scan.subject:
+            raise InputError(
+                f"{named[first]} and {folder} share the longitudinal base {base.name}, so they are one person, but "
+                f"their names would make them two. {remedy}",
+                Exit.INVALID_DATASET,
+            )
+    without_visit = {folder.name: folder for scan, folder in named.items() if not scan.session}
+    if alike := likely_visits(without_visit):
+        raise InputError(
+            f"{without_visit[alike[0]]} and {alike[1]} look like visits of one person, but their names would make them "
+            f"two. {remedy} If they are different people, name them PERSON_ses-1.",
+            Exit.INVALID_DATASET,
+        )
 
 
 def _is_marked_base(folder: Path) -> bool:

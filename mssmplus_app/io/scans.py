@@ -44,6 +44,41 @@ def parse_id(participant: str, session: str = "") -> Scan:
     return Scan(subject, re.sub(r"(?i)^ses-", "", session) or next(iter(joined), None))
 
 
+# What follows a person's number, and can only be a visit. After ADNI's form of number, anything is one.
+VISIT_ENDINGS = (
+    re.compile(r"(?i)(.*?\d{3}_S_\d{4,5})[_.-](.+)"),
+    re.compile(r"(?i)(.*\d)_MR_(d\d+)"),
+    re.compile(
+        r"(?i)(.*\d)[_.-](bl|baseline|screening|retest|(?:fu|follow[_-]?up)[_-]?\d*|\d+(?:months?|years?|weeks?)"
+        r"|mr\d|(?:tp|time|timepoint|visit|wave|ses|session|month|year|week)[_-]?\d+)"
+    ),
+)
+DOUBTFUL_ENDING = re.compile(
+    r"(?i)(.*?\d)(?:[_.-]?[a-f]|[_.-](?:(?:[dmtvwy]|mri|scan|run)\d{1,4}|\d{1,3}[dmwy]?|pre|post"
+    r"|(?:19|20)\d\d(?:[_.-]?\d\d){0,2}))"
+)
+
+
+@lru_cache(maxsize=2**14)
+def parse_folder_name(name: str) -> Scan:
+    """As ``parse_id``, and also from a name that ends in its visit, such as ``OAS2_0001_MR1`` or ``002_S_9001_m24``."""
+    if (scan := parse_id(name)).session:
+        return scan
+    return next((Scan(found[1], found[2]) for each in VISIT_ENDINGS if (found := each.fullmatch(scan.subject))), scan)
+
+
+def likely_visits(names: Collection[str]) -> list[str]:
+    """Some of these people's names that look like one person's visits, such as ``p01_1`` and ``p01_2``, if any do.
+
+    They could also be the people of one site. But a study has more people than visits, and fewer sites than people.
+    """
+    by_stem: dict[str, list[str]] = {}
+    for name in names:
+        by_stem.setdefault(found[1] if (found := DOUBTFUL_ENDING.fullmatch(name)) else name, []).append(name)
+    repeated = [own for own in by_stem.values() if own[1:]]
+    return repeated[0] if repeated and len(repeated) >= max(map(len, repeated)) else []
+
+
 @lru_cache(maxsize=2**14)
 def legal(label: str) -> str:
     """Without the signs that BIDS forbids, as ``002S9001`` for ``002_S_9001``. The number 7.0 is 7, and not 70."""
@@ -78,6 +113,14 @@ class Subjects:
             return label
         meant = (is_roster_number and self._others.get(f"RID {label}")) or self._others.get(label, [])
         return meant[0] if len(meant) == 1 else label
+
+    def find_scan(self, identifier: str, *, is_roster_number: bool = False) -> Scan:
+        """The person, and the visit if the identifier holds one, as the name of a reconstruction's folder may."""
+        written, folder = parse_id(identifier), parse_folder_name(identifier)
+        subject = self.find(written.subject, is_roster_number=is_roster_number)
+        if subject not in self.known and legal(folder.subject) in self.known:
+            subject, written = legal(folder.subject), folder
+        return Scan(subject, legal(written.session or "") or None)
 
 
 def _other_spellings(label: str) -> Iterable[str]:

@@ -105,9 +105,8 @@ def identifying_columns(named: Mapping[str, str]) -> tuple[tuple[str, ...], tupl
 
 def scan_of(row: Row, visit_key: str, subjects: Subjects) -> tuple[str, str | None]:
     """Whom a row of a table of people describes; without a session if it describes the whole person."""
-    written, visit = parse_id(row.identifier), parse_id("", row.text(visit_key))
-    subject = subjects.find(written.subject, is_roster_number=row.table.header.identifier == "rid")
-    return subject, legal(visit.session or written.session or "") or None
+    written = subjects.find_scan(row.identifier, is_roster_number=row.table.header.identifier == "rid")
+    return written.subject, legal(parse_id("", row.text(visit_key)).session or "") or written.session
 
 
 def read_people(
@@ -124,11 +123,7 @@ def read_people(
     if sum(map(len, lines)) > MAX_LIST_CHARACTERS:
         raise InputError(f"{path} is beyond the limit for a list, {MAX_LIST_CHARACTERS:,} characters. Shorten it.")
     entries = ((number, line) for number, line in enumerate(lines, 1) if not header or number != header.line)
-    return {
-        Scan(subjects.find(scan.subject), scan.session and legal(scan.session)): number
-        for number, line in entries
-        for scan in _people_of_line(line)
-    }
+    return {subjects.find_scan(word): number for number, line in entries for word in _identifiers_in(line)}
 
 
 def _people_of_table(table: Table, visits: Sequence[str], subjects: Subjects) -> Mapping[Scan, int | None]:
@@ -144,9 +139,9 @@ def _people_of_table(table: Table, visits: Sequence[str], subjects: Subjects) ->
     return {Scan(parse_id(row.identifier).subject): None for row, role in roles.items() if role in TRAINING_ROLES}
 
 
-def _people_of_line(line: str) -> list[Scan]:
+def _identifiers_in(line: str) -> list[str]:
     spaced = re.sub(r"[\s,;|\"'=\ufeff\u200b]+", " ", line.partition("#")[0])
     words = re.sub(r"(?i) ses-", "_ses-", spaced).split()
     # Beside a label with its prefix, other words are remarks.
     labels = [word for word in words if word.lower().startswith("sub-")] or words
-    return [parse_id(word) for word in labels if LEGAL_LABEL.search(word)]
+    return [word for word in labels if LEGAL_LABEL.search(word)]

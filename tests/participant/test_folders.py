@@ -224,11 +224,36 @@ def test_another_persons_visit_is_not_mistaken_for_a_longer_label(tmp_path):
     [
         (["002_S_9001", "002-S-9001"], "would both be sub-002S9001"),
         (["a1", "a2", "a", "a1.long.a", "a2.long.a"], "they are one person"),
+        *(
+            ([f"p{person}{ending}" for person in range(3) for ending in endings], "look like visits of one person")
+            for endings in (("_1", "_2"), ("", "b"), ("_v1", "_v2"), ("_m00", "_m24"), ("_2011-03-01", "_2013-04-02"))
+        ),
     ],
 )
 def test_names_that_would_merge_or_split_people_are_refused(tmp_path, folders, cause):
     with pytest.raises(InputError, match=cause):
         lay_out(tmp_path, [], folders)
+
+
+@pytest.mark.parametrize(
+    ("folders", "scans"),
+    [
+        ("OAS39001_MR_d0129 OAS39001_MR_d0757", "OAS39001_ses-d0129 OAS39001_ses-d0757"),
+        ("OAS2_9001_MR1 OAS2_9001_MR2", "OAS29001_ses-MR1 OAS29001_ses-MR2"),
+        ("002_S_9001_bl 002_S_9001_m24 002_S_9002", "002S9001_ses-bl 002S9001_ses-m24 002S9002"),
+        ("ADNI_002_S_9001_I77 ADNI_002_S_9001_I78", "ADNI002S9001_ses-I77 ADNI002S9001_ses-I78"),
+        ("p1.tp1 p1.tp2 p2-baseline p2-follow_up", "p1_ses-tp1 p1_ses-tp2 p2_ses-baseline p2_ses-followup"),
+        ("study1_scan1 study1_scan2", "study1scan1 study1scan2"),
+        ("site1_1 site1_2 site1_3 site2_1 site2_2", "site11 site12 site13 site21 site22"),
+        (
+            "scan_1 scan_2 002_S_2001 002_S_2002 003_S_2003 003_S_2004",
+            "002S2001 002S2002 003S2003 003S2004 scan1 scan2",
+        ),
+    ],
+)
+def test_a_persons_visits_are_one_person_and_a_sites_people_are_not(tmp_path, folders, scans):
+    found, _ = lay_out(tmp_path, [], folders.split())
+    assert sorted(scan.name.removeprefix("sub-") for scan in found.scans) == scans.split()
 
 
 def test_a_folder_of_reconstructions_and_a_table_serve_at_both_levels(study, tmp_path):
