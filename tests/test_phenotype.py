@@ -326,6 +326,12 @@ def test_a_table_or_a_list_may_name_a_visit_by_its_folder(tmp_path, content):
     assert values(described, "reason") == [None, "listed in --exclude"]
 
 
+@pytest.mark.parametrize("last", ["Total", "MEAN:", "all people"])
+def test_a_row_of_totals_is_no_person_who_was_left_out(tmp_path, last):
+    table = write(tmp_path, "p.csv", f"id,dx,age / 01,AD,70 / 02,CN,72 / {last},,71")
+    assert list(census_of(tmp_path, "01 02", phenotype=table).study.tables.people) == ["01", "02"]
+
+
 def test_identifiers_that_collide_are_refused(tmp_path):
     table = write(tmp_path, "p.csv", "subject,dx / 1_23,AD / 12_3,AD")
     with pytest.raises(InputError, match="lines 2 and 3: '1_23' and '12_3' are both sub-123"):

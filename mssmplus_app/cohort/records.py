@@ -37,6 +37,7 @@ CLOCKS: dict[str, Callable[[Cell], float | None]] = {
 }
 # The kinds of table in their order of precedence. A dataset's rows of whole people come after all rows of visits.
 GIVEN, SCANS, SESSIONS, ALL_SESSIONS, PARTICIPANTS, ELSEWHERE = range(6)
+NO_PERSON = ("", "total", "totals", "sum", "count", "mean", "average", "median", "sd")  # in a table's last rows
 RANK = attrgetter("rank")
 
 
@@ -275,7 +276,7 @@ class StudyTables:
         ignored = list(table.unnamed_lines)
         for row in table.rows:
             subject, session = scan_of(row, visit_key, self.subjects)
-            if subject not in self.subjects.known and (" " in row.identifier or not subject):  # a remark or a total
+            if subject not in self.subjects.known and (" " in row.identifier or subject.lower() in NO_PERSON):
                 ignored.append(row.line)
                 continue
             first = row if row.identifier.startswith("sub-") else first_rows.setdefault(subject, row)
