@@ -133,7 +133,13 @@ def method_titles(table: pd.DataFrame, prefix: str = "") -> pd.Series:
 
 
 def number(value: Any, style: str = ".3f") -> str:
-    return NOTHING if pd.isna(value) else format(value, style)
+    """What is rounded to zero has no sign."""
+    return NOTHING if pd.isna(value) else re.sub(r"^[-+](?=[0.]+%?$)", "", format(value, style))
+
+
+def headline_score(value: Any) -> str:
+    """With two decimals, unless those would pass it off as perfect."""
+    return number(value, ".3f" if 0.995 <= value < 1 else ".2f")
 
 
 def numbers(values: pd.Series, style: str = ".3f") -> pd.Series:

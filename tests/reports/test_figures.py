@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from mssmplus_app.reports.brain import DIRECTIONS, BrainViews, colour_table
 from mssmplus_app.reports.figures import plot_map
 from mssmplus_app.reports.participant import TILE, draw_slices
+from mssmplus_app.reports.wording import headline_score, number
 from mssmplus_app.surface.mesh import Mesh
 from mssmplus_app.surface.sampling import Volume
 
@@ -92,3 +93,8 @@ def test_plot_map_checks_its_arguments(template, wrong, words):
 @pytest.mark.parametrize("name", ["RdBu", "RdBu_r", "PRGn"])
 def test_our_palettes_are_matplotlibs(name):
     np.testing.assert_allclose(colour_table(name).astype(int), colour_table(colormaps[name]), atol=1)
+
+
+def test_rounding_shows_neither_a_signed_zero_nor_a_perfect_score():
+    assert [number(value, "+.3f") for value in (-1e-5, 1e-5, -0.002)] == ["0.000", "0.000", "-0.002"]
+    assert [headline_score(value) for value in (0.742, 0.996, 1.0)] == ["0.74", "0.996", "1.00"]

@@ -14,6 +14,7 @@ from mssmplus_app.reports.wording import (
     NOTHING,
     column_title,
     estimates,
+    headline_score,
     method_prose,
     method_title,
     method_titles,
@@ -99,7 +100,7 @@ def leave_out(results: Results) -> Blocks:
     what = column_title(table["variable"].iloc[0])
     if results.has("leave_out/overall.tsv") and len(overall := results.table("leave_out/overall.tsv")):
         main, scoring = results.main_row(overall), scoring_of(overall)
-        yield Headline(number(main[scoring.main], ".2f"), f"mean {scoring.title} on a {what} that was left out")
+        yield Headline(headline_score(main[scoring.main]), f"mean {scoring.title} on a {what} that was left out")
     yield from _left_out(results, table, what, file, first=_stands_alone(results))
 
 

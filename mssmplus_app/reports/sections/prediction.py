@@ -16,6 +16,7 @@ from mssmplus_app.reports.wording import (
     column_title,
     estimate,
     estimates,
+    headline_score,
     method_prose,
     method_title,
     method_titles,
@@ -104,10 +105,10 @@ def scores(results: Results) -> Blocks:
     main, scoring = results.main_row(metrics), scoring_of(metrics)
     kind = f"on {main['n']:,} new people with a known outcome" if external else "in cross-validation"
     what = "correlation of true values with those" if scoring is NUMBER else scoring.title
-    yield Headline(number(main[scoring.main], ".2f"), f"{what} of {method_prose(main)}, {kind}")
+    yield Headline(headline_score(main[scoring.main]), f"{what} of {method_prose(main)}, {kind}")
     if results.facts["covariates"] and pd.notna(main[scoring.balanced]):
         held = column_series(results.facts["covariates"])
-        yield Headline(f"{main[scoring.balanced]:.2f}", f"the same with {held} held equal")
+        yield Headline(headline_score(main[scoring.balanced]), f"the same with {held} held equal")
     yield _verdict(results, main, capital(kind))
     yield from _comparisons(results, main, metrics)
     yield from _evaluation(results, "classification")
