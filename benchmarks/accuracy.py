@@ -27,7 +27,7 @@ from mssmplus_app.features import FeatureSet
 from mssmplus_app.models.chain import ModelSpec
 from mssmplus_app.models.evaluation import Evaluation, prediction_table
 from mssmplus_app.models.folds import FitRules, FoldSums, Split, cross_validation, gather_folds
-from mssmplus_app.models.learning import fit_chain
+from mssmplus_app.models.learning import Fit, fit_chain
 from mssmplus_app.models.patches import Patches
 from mssmplus_app.recipes import MODELS, NETWORKS, Recipe
 
@@ -87,7 +87,7 @@ class Trial:
     def tested(self) -> pd.DataFrame:
         return pd.concat(self.people.iloc[each.split.test].assign(fold=each.split.name) for each in self.folds)
 
-    def run(self, model: str, feature_set: FeatureSet | None = None) -> None:
+    def run(self, model: str, feature_set: FeatureSet | None = None) -> list[Fit]:
         """A set other than the trial's own is only for the models that read no vertices."""
         method = ModelSpec(model, feature_set or self.folds[0].feature_set, MODELS[model].recipe)
         fits = [fit_chain(method, each, self.features, self.people, self.patches, explain=False) for each in self.folds]
@@ -97,6 +97,7 @@ class Trial:
             tested = (self.people.iloc[each.split.test] for each in self.folds)
             both = [fit.tested.through(fit.baseline, own).logits for fit, own in zip(fits, tested, strict=True)]
             self._add(f"`{model}+baseline`", both)
+        return fits
 
     def run_peers(self, peers: dict[str, BaseEstimator], regional: np.ndarray, *, adjusted: bool = False) -> None:
         """On the table of regions itself. ``adjusted`` first regresses the covariates out, within each fold."""

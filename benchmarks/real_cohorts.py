@@ -6,7 +6,7 @@ and ABIDE by Di Martino et al. (2014, 2017).
 """
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -56,6 +56,12 @@ class Painted:
         """Everyone's maps of a set: (n_cortex, n_maps, n_people)."""
         rows = [np.hstack(list(self.maps(person, feature_set).values())) for person in range(len(self.people))]
         return np.ascontiguousarray(np.stack(rows).transpose(1, 2, 0))
+
+    def of_rows(self, rows: np.ndarray) -> "Painted":
+        """These people alone. Their seed is their own, so that two parts of a cohort do not share their noise."""
+        tables = {family: table.iloc[rows].reset_index(drop=True) for family, table in self.tables.items()}
+        people = self.people.iloc[rows].reset_index(drop=True)
+        return replace(self, people=people, tables=tables, seed=self.seed * len(self.people) + int(rows[0]))
 
     def write(self, bids_dir: Path, output_dir: Path, features: str = "mssm") -> None:
         """Write a dataset without images, and its people's feature files."""

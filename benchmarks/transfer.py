@@ -1,15 +1,19 @@
 """Saved models of simulated cohorts, used on another: accuracy, calibration, scanners, ranges and explanations.
 
-``--cohorts`` models are each trained on ``--people`` people, and all score the same ``--scored`` other people.
+``--cohorts`` models are each trained on ``--people`` people, and all score the same ``--scored`` other people. Where
+the real tables are at hand (see real_cohorts.py), the ranges are also checked on ABIDE, within one population.
 """
 
 import argparse
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import real_cohorts
 import torch
+from accuracy import CATEGORIES, MSSM, Trial
 from scipy.special import logit
 from simulated import demo_patches, demo_template
 from sklearn.linear_model import LogisticRegression
@@ -19,8 +23,12 @@ from timing import markdown
 import mssmplus_app as mp
 from mssmplus_app.demo.feature_files import write_cohort
 from mssmplus_app.demo.simulation import Scenario, Simulation
+from mssmplus_app.models.assessment import probability_range
+from mssmplus_app.models.ensemble import Ensemble
+from mssmplus_app.models.folds import FitRules
 
 FEATURES = "mssm"
+ABIDE_PEOPLE = 859
 
 
 def simulate(folder: Path, people: int, seed: int) -> tuple[Simulation, mp.Cohort]:
@@ -67,6 +75,31 @@ def ranges(tables: list[pd.DataFrame]) -> pd.DataFrame:
     return pd.DataFrame(rows).round(2)
 
 
+def range_on_abide(people: int, effect: float, seed: int) -> dict[str, float]:
+    """The first so many people in a random order train a linear model, which scores the rest."""
+    cohort = real_cohorts.abide(seed, people=ABIDE_PEOPLE, effect=effect, case_share=(0.5, 0.3)[seed % 2])
+    home, others = (
+        cohort.of_rows(rows) for rows in np.split(np.random.default_rng(seed).permutation(ABIDE_PEOPLE), [people])
+    )
+    trial = Trial.painted(home, MSSM, FitRules(("age", "sex", "site"), CATEGORIES, seed=seed))
+    fits, labels = trial.run("linear"), trial.tested["label"].to_numpy()
+    tested = trial.scores("auroc", "auroc_low", "brier").iloc[0].to_dict()
+    card = {"Population": {"People": people, "CaseShare": labels.mean()}, "CrossValidation": tested}
+    means = torch.cat([each.means_of(MSSM, each.split.test) for each in trial.folds], 2)
+    logits = np.concatenate([fit.tested.logits for fit in fits])
+    model = Ensemble.of([fit.chain for fit in fits], trial.rules, means, logits, labels, card)
+    scores = model.score(others.features(MSSM), others.people, explain=False)
+    truth = true_shares(others.people.assign(probability=scores.probabilities))
+    (low, high), is_high = probability_range(card, scores).T, scores.probabilities > 0.5
+    shares = {
+        "Holds the true share": (low <= truth) & (truth <= high),
+        "Too sure": np.where(is_high, truth < low, truth > high),
+    }
+    return {"People": people, "Effect": effect, "AUROC": tested["auroc"]} | {
+        name: own.mean() for name, own in shares.items()
+    }
+
+
 def explanations(model: mp.TrainedModel, planted: np.ndarray) -> pd.DataFrame:
     """The AUROC of each map, between supervertices mostly inside the disease and those wholly outside."""
     share = demo_patches().means(torch.tensor(planted)).numpy()
@@ -92,6 +125,9 @@ def main() -> None:
         models = {"Plain": model, "`--harmonize vendor`": train(home, "harmonised", harmonize="vendor")}
         moved = pd.DataFrame(transfer(name, each, abroad) for name, each in models.items())
         print(*map(markdown, (moved, ranges(tables), explanations(model, simulation.planted))), sep="\n\n")
+    if real_cohorts.DATA.is_dir():  # the range's formula was chosen on seeds from 100 up
+        rows = pd.DataFrame(range_on_abide(*each) for each in product((80, 200), (1, 1.6), range(1, 21)))
+        print(f"\n{markdown(rows.groupby(['People', 'Effect']).mean().round(3).reset_index().astype(str))}")
 
 
 if __name__ == "__main__":

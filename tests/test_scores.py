@@ -12,8 +12,12 @@ from sklearn import metrics as reference
 from statsmodels.api import OLS
 from statsmodels.stats import multitest, oneway
 
+from mssmplus_app.models.assessment import probability_range
+from mssmplus_app.models.chain import Reading
+from mssmplus_app.models.ensemble import Scores
 from mssmplus_app.models.evaluation import Evaluation, can_evaluate, group_means, rows_by_value
 from mssmplus_app.models.folds import FitRules
+from mssmplus_app.models.outcomes import CLASSES
 from mssmplus_app.stats import metrics
 from mssmplus_app.stats.design import Design, Overlap
 from mssmplus_app.stats.metrics import Sample
@@ -281,3 +285,26 @@ def test_vendor_subsets_match_the_smallest(rng):
     vendors, labels = np.repeat(["a", "a", "b", "b"], [50, 90, 12, 20]), np.repeat([1, 0, 1, 0], [50, 90, 12, 20])
     for vendor, rows in matched_subsets(vendors, labels, rng).items():
         assert (set(vendors[rows]), len(set(rows)), labels[rows].sum()) == ({vendor}, 32, 12)
+
+
+@pytest.mark.parametrize("distance", [2.5, 4.5])
+def test_a_probabilitys_range_holds_the_true_share(distance):
+    """Each fold has a noisy direction between two normal clouds, so the true log odds of their mean are known."""
+    rng, people, holds = np.random.default_rng(0), cohort(np.arange(160) % 2), []
+    labels, effect = people.label.to_numpy(), np.full(100, distance / 10)
+    for _ in range(40):
+        values = rng.normal(size=(160, 100)) + np.outer(labels - 0.5, effect)
+        directions = np.array([((labels - 0.5) * (people.fold != fold)) @ values for fold in range(4)])
+        held_out = np.vecdot(values, directions[people.fold])
+        slope, intercept = CLASSES.calibrate(held_out, labels, np.ones(160), penalty=0.1)
+        table = people.assign(features="thickness", model="linear", probability=expit(slope * held_out + intercept))
+        tested = Evaluation(table, people, FitRules()).table().iloc[0].to_dict()
+        card = {"Population": {"People": 160, "CaseShare": 0.5}, "CrossValidation": tested}
+        new, mean = rng.normal(size=(50, 100)) + np.outer(np.arange(50) % 2 - 0.5, effect), directions.mean(0)
+        by_fold = slope * directions @ new.T + intercept
+        scores = Scores(expit(by_fold.mean(0)), Reading(by_fold.mean(0)), None, expit(by_fold), None)
+
+        (low, high), truth = probability_range(card, scores).T, expit(new @ mean * (mean @ effect) / (mean @ mean))
+        holds.append((low <= truth) & (truth <= high))
+        assert (high - low)[scores.probabilities > 0.99].max(initial=0) < 0.3
+    assert np.mean(holds) > 0.95

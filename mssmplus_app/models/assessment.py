@@ -23,6 +23,7 @@ MOST_INVALID_SHARE = 0.02
 FAR_YEARS = 10  # beyond the training ages
 REGIONS_NAMED = 6
 BEST_AUROC, LEAST_BRIER = 0.999, 0.02  # a cohort without one error still leaves some doubt
+LOGISTIC_VARIANCE = np.pi**2 / 3  # of the log odds of the people who inform a calibration
 
 
 def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame:
@@ -36,7 +37,7 @@ def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame
     ages = scans["age"].to_numpy(float)  # their caution is among the others
     unreliable = np.array([bool(own) for own in faults]) | (ages < youngest - FAR_YEARS) | (ages > oldest + FAR_YEARS)
     if scores.interval is None:
-        ends = _probability_range(model.card, scores)
+        ends = probability_range(model.card, scores)
         conclusions = _conclusions(model.card, scores.probabilities, ends)
     else:
         ends, conclusions = scores.interval, np.full(len(scans), "estimate")
@@ -47,22 +48,25 @@ def assess(model: Ensemble, scans: pd.DataFrame, scores: Scores) -> pd.DataFrame
     return pd.DataFrame(values | words, scans.index)
 
 
-def _probability_range(card: Mapping[str, Any], scores: Scores) -> np.ndarray:
-    """(n, 2): where the share of cases among people with each score may lie.
+def probability_range(card: Mapping[str, Any], scores: Scores) -> np.ndarray:
+    """(n, 2): a 95% range for the share of cases among people with each score.
 
-    The calibration rests on a limited cohort, so its level and its slope are uncertain. Calibrated log odds grow in
-    proportion to the groups' distance, whose interval follows from the AUROC's. The mean of the folds has an error too.
+    The calibration rests on a limited cohort, so its level and its slope are uncertain. The mean of the folds has an
+    error too.
     """
     population, tested, logits = card["Population"], card["CrossValidation"], scores.reading.logits
-    areas = np.array([tested.get(name, default) for name, default in (("auroc_low", 0), ("auroc", 0.5))])
-    least, distance = ndtri(areas.clip(0.5, BEST_AUROC))
-    # The calibration judged single folds, each trained without a part of the cohort. Their mean knows that much more.
-    slope_error = np.hypot(1 - least / distance, 1 / len(scores.by_fold)) / Z_95 if distance else 1
-    level_variance = 1 / (population["People"] * max(tested.get("brier", 0.25), LEAST_BRIER))
     folds = logit(scores.by_fold.clip(1e-15, 1 - 1e-15))
-    evidence = logits - logit(population["CaseShare"])
-    variance = level_variance + (slope_error * evidence) ** 2 + folds.var(0, ddof=1) / len(folds)
-    return expit(logits[:, None] + Z_95 * np.sqrt(variance)[:, None] * [-1, 1])
+    # The logistic model's own variance, doubled as in every cross-validation.
+    level_variance = 2 / (population["People"] * max(tested.get("brier", 0.25), LEAST_BRIER))
+    level_margin = Z_95 * np.sqrt(level_variance + folds.var(0, ddof=1) / len(folds))
+    # Calibrated log odds grow in proportion to the groups' distance, whose interval follows from the AUROC's. Where the
+    # groups hardly overlap, the slope rests on the few people near the border, as the level does.
+    least, distance = ndtri(np.clip([tested.get("auroc_low", 0), tested.get("auroc", 0.5)], 0.5, BEST_AUROC))
+    slope_margin = max(1 - least / distance if distance else 1, Z_95 * np.sqrt(level_variance / LOGISTIC_VARIANCE))
+    # The calibration judged single folds, each trained without a part of the cohort. Their mean may know more.
+    slopes = np.exp([-slope_margin, slope_margin]) * [1, len(folds) / (len(folds) - 1)]
+    shifts = np.sort(np.outer(logits - logit(population["CaseShare"]), slopes - 1))
+    return expit(logits[:, None] + np.hypot(shifts, level_margin[:, None]) * [-1, 1])
 
 
 def _conclusions(card: Mapping[str, Any], probabilities: np.ndarray, ends: np.ndarray) -> np.ndarray:
